@@ -1,0 +1,199 @@
+//! Telling the probe side's scan which keys a finished build holds.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Weak};
+
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::datatypes::{DataType, Schema};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::{HashSet, Result, ScalarValue};
+use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
+use datafusion::logical_expr::{Accumulator, ColumnarValue, Operator};
+use datafusion::physical_expr::expressions::{BinaryExpr, DynamicFilterPhysicalExpr, in_list, lit};
+use datafusion::physical_expr::{PhysicalExpr, PhysicalExprRef, conjunction};
+use datafusion::physical_expr_common::utils::evaluate_expressions_to_arrays;
+
+use super::director::Stage;
+use crate::kernel::JoinSpec;
+use crate::side::{PerSide, Side};
+
+/// Beyond this many rows, finding the least and greatest string costs more than it tends to save.
+const MAX_ROWS_FOR_STRING_BOUNDS: usize = 1 << 17;
+
+/// Beyond this many rows, the keys aren't searched for a short list of distinct values.
+const MAX_ROWS_FOR_LIST: usize = 1024;
+
+/// The filter on each side's scans, where the planner could place one.
+#[derive(Debug, Clone, Default)]
+pub(super) struct DynamicFilters(pub PerSide<Option<Arc<DynamicFilterPhysicalExpr>>>);
+
+/// What can be said about the keys of a whole build side, as a condition on the other side.
+pub(super) struct Summary {
+    probe: Side,
+    keys: Vec<PhysicalExprRef>,
+    conditions: Vec<PhysicalExprRef>,
+}
+
+/// Whether comparing values of this type agrees with the join's equality, everywhere in a scan.
+/// It doesn't for floats, which have two zeros, and isn't dependable for dictionaries.
+pub(super) fn is_comparable(data_type: &DataType) -> bool {
+    use DataType::*;
+    data_type.is_integer()
+        || data_type.is_decimal()
+        || data_type.is_string()
+        || matches!(data_type, Date32 | Date64 | Timestamp(..))
+}
+
+impl DynamicFilters {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<DynamicFilterPhysicalExpr>> {
+        self.0.left.iter().chain(&self.0.right)
+    }
+
+    /// The scans keep a filter when their plan is reset, so each run starts by clearing it.
+    pub fn reset(&self) -> Result<()> {
+        let published = self.iter().filter(|filter| filter.snapshot_generation() > 1);
+        published.into_iter().try_for_each(|filter| filter.update(lit(true)))
+    }
+
+    /// A filter that wasn't published stays `true`.
+    pub fn complete(&self) {
+        self.iter().for_each(|filter| filter.mark_complete());
+    }
+
+    /// `batches` must be all of side `build`.
+    pub fn summarize(
+        &self,
+        spec: &JoinSpec,
+        build: Side,
+        batches: &[RecordBatch],
+    ) -> Result<Option<Summary>> {
+        let probe = build.other();
+        if self.0[probe].is_none() {
+            return Ok(None);
+        }
+        let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
+        let columns =
+            batches.iter().map(|batch| spec.key_columns(build, batch)).collect::<Result<Vec<_>>>()?;
+        let mut conditions = Vec::new();
+        for (position, key) in spec.keys[probe].iter().enumerate() {
+            let chunks: Vec<&ArrayRef> = columns.iter().map(|columns| &columns[position]).collect();
+            let data_type = key.data_type(&spec.inputs[probe])?;
+            if !is_comparable(&data_type)
+                || chunks.iter().any(|chunk| *chunk.data_type() != data_type)
+                || data_type.is_string() && rows > MAX_ROWS_FOR_STRING_BOUNDS
+            {
+                continue;
+            }
+            conditions.extend(bounds(key, &data_type, &chunks)?);
+            if rows <= MAX_ROWS_FOR_LIST {
+                conditions.extend(list(key, &spec.inputs[probe], &chunks)?);
+            }
+        }
+        Ok(Some(Summary { probe, keys: spec.keys[probe].clone(), conditions }))
+    }
+
+    pub fn publish(
+        &self,
+        summary: Option<Summary>,
+        stage: &Arc<Stage>,
+        options: &ConfigOptions,
+    ) -> Result<()> {
+        let Some(Summary { probe, keys, mut conditions }) = summary else { return Ok(()) };
+        if options.execution.parquet.pushdown_filters {
+            conditions.push(Arc::new(InTable { keys, stage: Arc::downgrade(stage) }));
+        }
+        self.0[probe].as_ref().map_or(Ok(()), |filter| filter.update(conjunction(conditions)))
+    }
+}
+
+fn bounds(key: &PhysicalExprRef, data_type: &DataType, chunks: &[&ArrayRef]) -> Result<Vec<PhysicalExprRef>> {
+    let (mut least, mut greatest) =
+        (MinAccumulator::try_new(data_type)?, MaxAccumulator::try_new(data_type)?);
+    for chunk in chunks {
+        least.update_batch(std::slice::from_ref(chunk))?;
+        greatest.update_batch(std::slice::from_ref(chunk))?;
+    }
+    let bounds = [(Operator::GtEq, least.evaluate()?), (Operator::LtEq, greatest.evaluate()?)];
+    let condition = |(op, bound): (Operator, ScalarValue)| match bound.is_null() {
+        true => lit(false),
+        false => Arc::new(BinaryExpr::new(Arc::clone(key), op, lit(bound))) as _,
+    };
+    Ok(bounds.map(condition).into())
+}
+
+/// A short list lets a scan skip row groups that lie between the keys, and use its Bloom filters.
+fn list(key: &PhysicalExprRef, schema: &Schema, chunks: &[&ArrayRef]) -> Result<Option<PhysicalExprRef>> {
+    /// DataFusion prunes by no longer list.
+    const MAX_VALUES: usize = 20;
+    let mut seen = HashSet::new();
+    let mut values = Vec::new();
+    for chunk in chunks {
+        for row in (0..chunk.len()).filter(|row| chunk.is_valid(*row)) {
+            let value = ScalarValue::try_from_array(chunk, row)?;
+            if seen.insert(value.clone()) {
+                values.push(lit(value));
+            }
+            if values.len() > MAX_VALUES {
+                return Ok(None);
+            }
+        }
+    }
+    (!values.is_empty()).then(|| in_list(Arc::clone(key), values, &false, schema)).transpose()
+}
+
+/// True for the rows whose key is in a table, and for all rows once the table is gone.
+#[derive(Debug)]
+struct InTable {
+    keys: Vec<PhysicalExprRef>,
+    stage: Weak<Stage>,
+}
+
+impl PartialEq for InTable {
+    fn eq(&self, other: &Self) -> bool {
+        self.keys == other.keys && self.stage.ptr_eq(&other.stage)
+    }
+}
+
+impl Eq for InTable {}
+
+impl Hash for InTable {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.keys.hash(state);
+    }
+}
+
+impl fmt::Display for InTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let keys: Vec<String> = self.keys.iter().map(ToString::to_string).collect();
+        write!(f, "in_join_table({})", keys.join(", "))
+    }
+}
+
+impl PhysicalExpr for InTable {
+    fn data_type(&self, _: &Schema) -> Result<DataType> {
+        Ok(DataType::Boolean)
+    }
+
+    fn nullable(&self, _: &Schema) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn evaluate(&self, batch: &RecordBatch) -> Result<ColumnarValue> {
+        let Some(stage) = self.stage.upgrade() else { return Ok(ScalarValue::from(true).into()) };
+        let found = stage.prober.contains(&evaluate_expressions_to_arrays(&self.keys, batch)?)?;
+        Ok(ColumnarValue::Array(Arc::new(BooleanArray::new(found, None))))
+    }
+
+    fn children(&self) -> Vec<&PhysicalExprRef> {
+        self.keys.iter().collect()
+    }
+
+    fn with_new_children(self: Arc<Self>, keys: Vec<PhysicalExprRef>) -> Result<PhysicalExprRef> {
+        Ok(Arc::new(Self { keys, stage: Weak::clone(&self.stage) }))
+    }
+
+    fn fmt_sql(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

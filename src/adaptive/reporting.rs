@@ -1,0 +1,99 @@
+//! From a join's policy and records to its [`JoinReport`].
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use datafusion::physical_plan::metrics::{MetricValue, MetricsSet};
+
+use super::exec::Join;
+use super::stats::Stats;
+use crate::kernel::Emit;
+use crate::report::{InputReport, JoinReport, PartitionReport, Strategy};
+use crate::side::{PerSide, Side};
+
+/// Hot keys to list for each input.
+const HOT_KEYS: usize = 5;
+
+impl Join {
+    pub(super) fn report(
+        &self,
+        operator: &str,
+        pinned: bool,
+        planned_broadcast: bool,
+        partitions: usize,
+    ) -> JoinReport {
+        let policy = &self.policy;
+        let shuffled = Strategy::shuffled(policy.algorithm);
+        let mut report = JoinReport::new(
+            operator,
+            *self.definition.join_type(),
+            self.definition.on(),
+            if planned_broadcast { Strategy::Broadcast } else { shuffled },
+        );
+        report.planned_build = planned_broadcast.then_some(policy.first);
+        report.salting = policy.salting.clone().map(|salting| salting.report);
+        for side in Side::BOTH {
+            report.inputs[side].estimate = policy.estimates[side].size;
+        }
+        let facts = self.stats.facts.lock();
+        let Some(outcome) = facts.outcome.clone() else { return report };
+        let (mut sizes, inner) = (facts.inputs, facts.shuffled.clone());
+        report.salting = report.salting.or(facts.salting.clone().map(|salting| salting.report));
+        drop(facts);
+
+        // The join that did the work: this one, or the one beneath a shuffle that this one planned.
+        let worker: &Stats = inner.as_deref().unwrap_or(&self.stats);
+        let facts = worker.facts.lock();
+        let (copies, rows_in) = (facts.copies, facts.partition_rows.clone());
+        let last = facts.outcome.clone().unwrap_or(outcome.clone());
+        let joined = facts.inputs;
+        drop(facts);
+        report.strategy = Some(if pinned { shuffled } else { outcome.strategy });
+        report.build = last.build;
+        report.reason = match (&policy.hint, pinned) {
+            (Some(hint), true) => format!("hint {hint}"),
+            (None, true) => "the inputs are shuffled".to_owned(),
+            (_, false) => outcome.reason,
+        };
+        if let Some(salting) = &mut report.salting {
+            salting.copied_rows = copies.left + copies.right;
+        }
+
+        let emit = Emit::of(*self.definition.join_type());
+        let counted = PerSide::from_fn(|side| {
+            (policy.config.diagnostics || emit.keep[side].is_some()) && last.strategy != Strategy::SortMerge
+        });
+        for side in Side::BOTH {
+            if pinned {
+                sizes[side].rows -= copies[side];
+            }
+            let profile =
+                self.stats.sketches[side].lock().profile().ok().filter(|profile| profile.rows() > 0);
+            // A copy matches if the original does, unless a residual filter tells them apart.
+            let matched = worker.tally.matched[side].load(Relaxed) as f64 / joined[side].rows.max(1) as f64;
+            report.inputs[side] = InputReport {
+                estimate: policy.estimates[side].size,
+                size: Some(sizes[side]),
+                hot_keys: profile.as_ref().map(|profile| profile.heaviest(HOT_KEYS)).unwrap_or_default(),
+                null_share: profile.map(|profile| profile.null_share()),
+                unmatched_share: (counted[side] && sizes[side].rows > 0).then_some(1.0 - matched),
+            };
+        }
+        let metrics = self.stats.metrics();
+        report.output_rows = metrics.output_rows();
+        report.spilled_bytes = metrics.spilled_bytes().unwrap_or(0);
+        report.spilled_rows = metrics.spilled_rows().unwrap_or(0);
+        let partition = |partition| PartitionReport {
+            input_rows: rows_in.get(partition).copied().unwrap_or(0),
+            output_rows: output_rows(&metrics, partition),
+        };
+        report.partitions = (0..partitions).map(partition).collect();
+        report
+    }
+}
+
+fn output_rows(metrics: &MetricsSet, partition: usize) -> usize {
+    let rows = metrics.sum(|metric| {
+        metric.partition() == Some(partition) && matches!(metric.value(), MetricValue::OutputRows(_))
+    });
+    rows.map_or(0, |rows| rows.as_usize())
+}

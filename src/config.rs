@@ -1,0 +1,264 @@
+//! The `skewjoin.` settings.
+
+use std::any::Any;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
+use datafusion::common::{Result, config_err};
+use serde::{Deserialize, Serialize};
+
+use crate::salt::DeclaredKeys;
+use crate::size::{format_bytes, parse_bytes};
+
+/// A size at or below which a side may be broadcast.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Threshold {
+    /// No side is small enough. Written `-1` or `0`.
+    Never,
+    /// So many bytes.
+    Bytes(usize),
+}
+
+impl Threshold {
+    pub(crate) fn bytes(self) -> Option<usize> {
+        match self {
+            Threshold::Never => None,
+            Threshold::Bytes(bytes) => Some(bytes),
+        }
+    }
+}
+
+/// The extension's settings. Change them with `SET skewjoin.<name> = <value>`, or put a value of
+/// this type in the `SessionConfig` with `with_option_extension`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SkewJoinConfig {
+    /// `false` gives exactly stock DataFusion's plans.
+    pub enabled: bool,
+    /// Whether a join may change strategy while it runs.
+    pub adaptive: bool,
+    /// Plan a broadcast when a side's estimate is at or below this.
+    pub broadcast_threshold: Threshold,
+    /// Switch to a broadcast at run time at or below this. `None` means whatever the memory pool
+    /// grants, or never if `broadcast_threshold` is [`Threshold::Never`].
+    pub adaptive_broadcast_threshold: Option<Threshold>,
+    /// No broadcast, not even a hinted one, may be larger.
+    pub max_broadcast_size: Option<usize>,
+    /// Fail a query whose broadcast takes longer to read and build.
+    pub broadcast_timeout: Option<Duration>,
+    /// Whether to salt the hot keys of shuffle joins.
+    pub skew_split: bool,
+    /// Salt a key only if its partition would be over this many times the median.
+    pub skew_factor: Option<f64>,
+    /// Salt a key only if its partition would be over this size.
+    pub skew_min_bytes: Option<usize>,
+    /// Also record hot keys, NULLs and unmatched rows of every join, at some cost in time.
+    pub diagnostics: bool,
+    #[serde(skip)]
+    pub(crate) declared: Vec<DeclaredKeys>,
+    /// Set where a cluster's workers are known to decode our plan nodes.
+    #[serde(skip)]
+    pub(crate) cluster_tasks: Option<usize>,
+}
+
+impl Default for SkewJoinConfig {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            adaptive: true,
+            broadcast_threshold: Threshold::Bytes(10 << 20),
+            adaptive_broadcast_threshold: None,
+            max_broadcast_size: None,
+            broadcast_timeout: None,
+            skew_split: true,
+            skew_factor: None,
+            skew_min_bytes: None,
+            diagnostics: false,
+            declared: Vec::new(),
+            cluster_tasks: None,
+        }
+    }
+}
+
+impl SkewJoinConfig {
+    /// The session's settings, or the defaults where the rules are used without them.
+    pub(crate) fn of(options: &ConfigOptions) -> &Self {
+        static DEFAULT: LazyLock<SkewJoinConfig> = LazyLock::new(SkewJoinConfig::default);
+        options.extensions.get().unwrap_or(&DEFAULT)
+    }
+
+    /// The largest side that a join may decide, on its own, to broadcast at run time.
+    pub(crate) fn switch_limit(&self) -> Option<usize> {
+        let limit = match self.adaptive_broadcast_threshold {
+            Some(threshold) => threshold.bytes(),
+            None => self.broadcast_threshold.bytes().map(|_| usize::MAX),
+        };
+        limit.filter(|_| self.adaptive).map(|limit| limit.min(self.broadcast_cap()))
+    }
+
+    /// The same on a cluster, whose coordinator knows nothing of the workers' memory.
+    pub(crate) fn cluster_switch_limit(&self) -> Option<usize> {
+        let auto = self.adaptive_broadcast_threshold.is_none();
+        self.switch_limit().map(|limit| if auto { limit.min(64 << 20) } else { limit })
+    }
+
+    /// The largest side that may be broadcast for any reason.
+    pub(crate) fn broadcast_cap(&self) -> usize {
+        self.max_broadcast_size.unwrap_or(usize::MAX)
+    }
+}
+
+/// A setting's value as text.
+trait Value: Sized {
+    const FORMS: &str;
+
+    fn parse(text: &str) -> Option<Self>;
+
+    fn show(&self) -> String;
+}
+
+impl Value for bool {
+    const FORMS: &str = "true or false";
+
+    fn parse(text: &str) -> Option<Self> {
+        text.parse().ok()
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+impl Value for Threshold {
+    const FORMS: &str = "a size such as '10MB', '10m', '10MiB' or 10485760, or -1 for never";
+
+    fn parse(text: &str) -> Option<Self> {
+        match parse_bytes(text.strip_prefix('-').unwrap_or(text))? {
+            bytes if bytes > 0 && !text.starts_with('-') => Some(Threshold::Bytes(bytes)),
+            0 | 1 => Some(Threshold::Never),
+            _ => None,
+        }
+    }
+
+    fn show(&self) -> String {
+        self.bytes().map_or("-1".to_owned(), format_bytes)
+    }
+}
+
+impl Value for Option<Threshold> {
+    const FORMS: &str = "auto, a size such as '10MB', '10m', '10MiB' or 10485760, or -1 for never";
+
+    fn parse(text: &str) -> Option<Self> {
+        if text == "auto" { Some(None) } else { Threshold::parse(text).map(Some) }
+    }
+
+    fn show(&self) -> String {
+        self.map_or("auto".to_owned(), |threshold| threshold.show())
+    }
+}
+
+/// Reads a value that can be switched off.
+fn optional<T>(text: &str, parse: impl Fn(&str) -> Option<T>) -> Option<Option<T>> {
+    if matches!(text, "off" | "-1") { Some(None) } else { parse(text).map(Some) }
+}
+
+impl Value for Option<usize> {
+    const FORMS: &str = "a size such as '256MB', '256m', '256MiB' or 268435456, or off";
+
+    fn parse(text: &str) -> Option<Self> {
+        optional(text, parse_bytes)
+    }
+
+    fn show(&self) -> String {
+        self.map_or("off".to_owned(), format_bytes)
+    }
+}
+
+impl Value for Option<f64> {
+    const FORMS: &str = "a positive number such as 5, or off";
+
+    fn parse(text: &str) -> Option<Self> {
+        optional(text, |text| text.parse().ok().filter(|factor: &f64| factor.is_finite() && *factor > 0.0))
+    }
+
+    fn show(&self) -> String {
+        self.map_or("off".to_owned(), |factor| factor.to_string())
+    }
+}
+
+impl Value for Option<Duration> {
+    const FORMS: &str = "seconds such as 300, a time such as '300s' or '5min', or -1 or off for none";
+
+    fn parse(text: &str) -> Option<Self> {
+        optional(text, |text| {
+            text.parse().map(Duration::from_secs).ok().or(humantime::parse_duration(text).ok())
+        })
+    }
+
+    fn show(&self) -> String {
+        self.map_or("off".to_owned(), |time| humantime::format_duration(time).to_string())
+    }
+}
+
+fn assign<T: Value>(target: &mut T, key: &str, text: &str) -> Result<()> {
+    match T::parse(&text.trim().to_ascii_lowercase()) {
+        Some(value) => *target = value,
+        None => return config_err!("invalid value '{text}' for skewjoin.{key}: expected {}", T::FORMS),
+    }
+    Ok(())
+}
+
+/// DataFusion's `extensions_options!` leaves the prefix out of `entries`, which breaks `SHOW`.
+macro_rules! settings {
+    ($($name:ident: $description:literal,)*) => {
+        impl ExtensionOptions for SkewJoinConfig {
+            fn as_any(&self) -> &dyn Any {
+                self
+            }
+
+            fn as_any_mut(&mut self) -> &mut dyn Any {
+                self
+            }
+
+            fn cloned(&self) -> Box<dyn ExtensionOptions> {
+                Box::new(self.clone())
+            }
+
+            fn set(&mut self, key: &str, value: &str) -> Result<()> {
+                match key {
+                    $(stringify!($name) => assign(&mut self.$name, key, value),)*
+                    _ => {
+                        let known = [$(concat!("skewjoin.", stringify!($name))),*].join(", ");
+                        config_err!("unknown setting skewjoin.{key}: expected one of {known}")
+                    }
+                }
+            }
+
+            fn entries(&self) -> Vec<ConfigEntry> {
+                vec![$(ConfigEntry {
+                    key: concat!("skewjoin.", stringify!($name)).to_owned(),
+                    value: Some(self.$name.show()),
+                    description: $description,
+                }),*]
+            }
+        }
+    };
+}
+
+settings! {
+    enabled: "false gives exactly stock DataFusion's plans",
+    adaptive: "Whether a join may change strategy while it runs",
+    broadcast_threshold: "Plan a broadcast at or below this estimate; -1 never",
+    adaptive_broadcast_threshold: "Switch to a broadcast at run time at or below this size; -1 never; auto: whatever the memory pool grants",
+    max_broadcast_size: "No broadcast, not even a hinted one, may be larger",
+    broadcast_timeout: "Fail a query whose broadcast takes longer to read and build",
+    skew_split: "Whether to salt the hot keys of shuffle joins",
+    skew_factor: "Salt a key only if its partition would be over this many times the median",
+    skew_min_bytes: "Salt a key only if its partition would be over this size",
+    diagnostics: "Also record hot keys, NULLs and unmatched rows of every join",
+}
+
+impl ConfigExtension for SkewJoinConfig {
+    const PREFIX: &'static str = "skewjoin";
+}

@@ -1,0 +1,199 @@
+//! A column of the build side, addressed by row number.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanBufferBuilder, GenericByteViewArray, MAX_INLINE_VIEW_LEN,
+    PrimitiveArray, downcast_primitive_array, new_empty_array, new_null_array,
+};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::compute::{concat, interleave};
+use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, ByteViewType, DataType};
+use datafusion::common::Result;
+use futures::future::{BoxFuture, FutureExt};
+
+use super::MORSEL_ROWS;
+use super::arena::{Arena, Region};
+use super::gather::{Pick, gather, gather_values, pick_nulls};
+use super::parallel::{morsels, parallel};
+
+/// Arrays with 32-bit offsets are concatenated only below this size.
+const MAX_CONCAT_BYTES: usize = 1 << 30;
+
+/// The rows of a column in table order.
+pub(super) enum Column {
+    Whole(ArrayRef),
+    /// Too large for one array, or with more distinct values than its dictionary keys can number.
+    Chunked {
+        chunks: Vec<ArrayRef>,
+        /// The input row at which each chunk starts.
+        starts: Vec<u32>,
+        order: Option<ScalarBuffer<u32>>,
+    },
+}
+
+/// How to lay a column out.
+#[derive(Clone)]
+pub(super) struct Arrangement {
+    /// The input row to put at each position, unless rows stay in input order.
+    pub order: Option<ScalarBuffer<u32>>,
+    pub workers: usize,
+}
+
+impl Column {
+    pub async fn assemble(data_type: &DataType, chunks: Vec<ArrayRef>, how: &Arrangement) -> Result<Self> {
+        if chunks.is_empty() {
+            return Ok(Column::Whole(new_empty_array(data_type)));
+        }
+        if data_type.is_primitive() || matches!(data_type, DataType::Utf8View | DataType::BinaryView) {
+            return Ok(Column::Whole(assemble_flat(chunks, how).await?));
+        }
+        let arrays: Vec<&dyn Array> = chunks.iter().map(AsRef::as_ref).collect();
+        let bytes: usize = arrays.iter().map(|array| array.get_buffer_memory_size()).sum();
+        if bytes <= MAX_CONCAT_BYTES
+            && let Ok(whole) = concat(&arrays)
+        {
+            drop(chunks);
+            return Ok(Column::Whole(match &how.order {
+                Some(order) => gather(&whole, &Pick::Rows(order))?,
+                None => whole,
+            }));
+        }
+        let mut end = 0;
+        let starts = chunks.iter().map(|chunk| {
+            end += chunk.len();
+            (end - chunk.len()) as u32
+        });
+        Ok(Column::Chunked { starts: starts.collect(), chunks, order: how.order.clone() })
+    }
+
+    pub fn gather(&self, pick: &Pick) -> Result<ArrayRef> {
+        let (chunks, starts, order) = match self {
+            Column::Whole(array) => return gather(array, pick),
+            Column::Chunked { chunks, starts, order } => (chunks, starts, order),
+        };
+        let null = new_null_array(chunks[0].data_type(), 1);
+        let arrays: Vec<&dyn Array> = chunks.iter().chain([&null]).map(AsRef::as_ref).collect();
+        let locate = |row: u32| {
+            let row = order.as_ref().map_or(row, |order| order[row as usize]);
+            let chunk = starts.partition_point(|start| *start <= row) - 1;
+            (chunk, (row - starts[chunk]) as usize)
+        };
+        let places: Vec<_> = (0..pick.len()).map(|i| pick.row(i).map_or((chunks.len(), 0), locate)).collect();
+        Ok(interleave(&arrays, &places)?)
+    }
+
+    pub fn arrays(&self) -> &[ArrayRef] {
+        match self {
+            Column::Whole(array) => std::slice::from_ref(array),
+            Column::Chunked { chunks, .. } => chunks,
+        }
+    }
+}
+
+/// Assembles primitives or views, on all workers. There must be at least one chunk.
+pub(super) fn assemble_flat(chunks: Vec<ArrayRef>, how: &Arrangement) -> BoxFuture<'_, Result<ArrayRef>> {
+    let first = Arc::clone(&chunks[0]);
+    if chunks.len() == 1 && how.order.is_none() {
+        return futures::future::ok(first).boxed();
+    }
+    let first = first.as_ref();
+    downcast_primitive_array! {
+        first => assemble_primitives(first, chunks, how),
+        DataType::Utf8View => assemble_views(first.as_string_view(), chunks, how),
+        _ => assemble_views(first.as_binary_view(), chunks, how),
+    }
+}
+
+fn assemble_primitives<'a, T: ArrowPrimitiveType>(
+    first: &PrimitiveArray<T>,
+    chunks: Vec<ArrayRef>,
+    how: &'a Arrangement,
+) -> BoxFuture<'a, Result<ArrayRef>> {
+    let data_type = first.data_type().clone();
+    let nulls = arrange_nulls(&chunks, how);
+    let values = chunks.into_iter().map(|chunk| (chunk.as_primitive::<T>().values().clone(), ()));
+    let finish =
+        move |values| Arc::new(PrimitiveArray::<T>::new(values, nulls).with_data_type(data_type)) as _;
+    arrange(values.collect(), |_, ()| {}, how).map(|values| values.map(finish)).boxed()
+}
+
+/// Only the views are copied: they go on pointing into the buffers that they came with.
+fn assemble_views<'a, T: ByteViewType>(
+    _: &GenericByteViewArray<T>,
+    chunks: Vec<ArrayRef>,
+    how: &'a Arrangement,
+) -> BoxFuture<'a, Result<ArrayRef>> {
+    let nulls = arrange_nulls(&chunks, how);
+    let mut buffers = Vec::new();
+    let mut known = foldhash::HashMap::default();
+    let views = chunks.into_iter().map(|chunk| {
+        let chunk = chunk.as_byte_view::<T>();
+        // Neighbouring batches often share a buffer, which must be listed, and counted, once.
+        let numbers = chunk.data_buffers().iter().map(|buffer| {
+            *known.entry((buffer.as_ptr().addr(), buffer.len())).or_insert_with(|| {
+                buffers.push(buffer.clone());
+                buffers.len() as u32 - 1
+            })
+        });
+        (chunk.views().clone(), numbers.collect::<Vec<u32>>())
+    });
+    let views = views.collect();
+    let renumber = |views: &mut [u128], numbers: Vec<u32>| {
+        for view in views.iter_mut().filter(|view| **view as u32 > MAX_INLINE_VIEW_LEN) {
+            let number = numbers[(*view >> 64) as u32 as usize];
+            *view = *view & !(u128::from(u32::MAX) << 64) | u128::from(number) << 64;
+        }
+    };
+    // SAFETY: each view was valid, and now names the place of its buffer in `buffers`.
+    let finish = move |views| {
+        Arc::new(unsafe { GenericByteViewArray::<T>::new_unchecked(views, buffers, nulls) }) as _
+    };
+    arrange(views, renumber, how).map(|views| views.map(finish)).boxed()
+}
+
+/// Some values, and what adjusting them takes.
+type Chunk<T, A> = (ScalarBuffer<T>, A);
+
+/// Concatenates the chunks, lets `adjust` touch up the copy of each, and puts the rows in order.
+async fn arrange<T: ArrowNativeType, A: Send + 'static>(
+    chunks: Vec<Chunk<T, A>>,
+    adjust: fn(&mut [T], A),
+    how: &Arrangement,
+) -> Result<ScalarBuffer<T>> {
+    let (arena, regions) = Arena::with_regions(chunks.iter().map(|(values, _)| values.len()));
+    let morsels = morsels(regions.into_iter().zip(chunks), |(_, (values, _))| values.len());
+    let copy = move |morsel: Vec<(Region<T>, Chunk<T, A>)>| {
+        for (mut region, (values, argument)) in morsel {
+            adjust(region.copy_from(&values), argument);
+        }
+    };
+    parallel(how.workers, morsels, copy).await?;
+    let values = ScalarBuffer::from(arena.freeze());
+    let Some(order) = how.order.clone() else { return Ok(values) };
+    let (arena, regions) = Arena::with_regions(order.chunks(MORSEL_ROWS).map(<[u32]>::len));
+    parallel(how.workers, regions.into_iter().enumerate().collect(), move |(morsel, mut region)| {
+        let rows = order.chunks(MORSEL_ROWS).nth(morsel).unwrap_or_default();
+        region.copy_from(&gather_values(&values, rows));
+    })
+    .await?;
+    Ok(arena.freeze().into())
+}
+
+fn arrange_nulls(chunks: &[ArrayRef], how: &Arrangement) -> Option<NullBuffer> {
+    if chunks.iter().all(|chunk| chunk.null_count() == 0) {
+        return None;
+    }
+    let mut valid = BooleanBufferBuilder::new(chunks.iter().map(Array::len).sum());
+    for chunk in chunks {
+        match chunk.nulls() {
+            Some(nulls) => valid.append_buffer(nulls.inner()),
+            None => valid.append_n(chunk.len(), true),
+        }
+    }
+    let nulls = NullBuffer::new(valid.finish());
+    match &how.order {
+        Some(order) => pick_nulls(Some(&nulls), &Pick::Rows(order)),
+        None => Some(nulls),
+    }
+}

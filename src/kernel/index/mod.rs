@@ -1,0 +1,104 @@
+//! From a key's code to its first row.
+
+mod buckets;
+mod build;
+mod dense;
+mod screen;
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use super::cpu::Simd;
+use buckets::Buckets;
+use dense::Dense;
+use screen::Screen;
+
+pub(super) use build::{Coded, Runs, build};
+
+/// A way to place codes in cells. The cells are cut into partitions of `1 << shift()`, and a code
+/// never leaves the partition of its home cell, so partitions are filled independently.
+trait Layout: Copy + Send + Sync + 'static {
+    type Cell: Copy + Send + Sync + 'static;
+    const EMPTY: Self::Cell;
+
+    fn cells(&self) -> usize;
+
+    fn shift(&self) -> u32;
+
+    fn home(&self, code: u64) -> u32;
+
+    /// The value of `code`, which is `NONE` if it is new: the caller must then set it. `None` if
+    /// the partition is full.
+    fn entry(simd: Simd, partition: &mut [Self::Cell], home: usize, code: u64) -> Option<&mut u32>;
+
+    /// The values that a cell has room for; unused ones are `NONE`.
+    fn values(cell: &mut Self::Cell) -> &mut [u32];
+}
+
+/// Maps each distinct code to a row.
+pub(super) enum Index {
+    Dense(Dense),
+    Hashed(Box<Screened>),
+}
+
+/// A hash table that grows a [`Screen`] once enough probes have missed to pay for one.
+pub(super) struct Screened {
+    buckets: Buckets,
+    /// The least code, and the distance to the greatest.
+    range: (u64, u64),
+    screen: OnceLock<Screen>,
+    misses: AtomicUsize,
+    mostly_missing: AtomicBool,
+}
+
+impl Index {
+    /// The row of each code, or `NONE`.
+    pub fn find(&self, codes: &[u64]) -> Vec<u32> {
+        match self {
+            Index::Dense(dense) => dense.find(codes),
+            Index::Hashed(hashed) => hashed.buckets.find(Simd::detect(), codes),
+        }
+    }
+
+    /// The positions of the codes that may be present, if ruling out the rest first is worthwhile.
+    pub fn screen(&self, codes: &[u64]) -> Option<Vec<u32>> {
+        match self {
+            Index::Hashed(hashed) if hashed.mostly_missing.load(Relaxed) => {
+                Some(hashed.screen.get()?.admit(codes))
+            }
+            _ => None,
+        }
+    }
+
+    /// Tells the index how a batch of probes fared.
+    pub fn record(&self, probes: usize, hits: usize) {
+        let Index::Hashed(hashed) = self else { return };
+        let mostly_missing = hits * 3 < probes;
+        if hashed.mostly_missing.load(Relaxed) != mostly_missing {
+            hashed.mostly_missing.store(mostly_missing, Relaxed);
+        }
+        if mostly_missing && hashed.screen.get().is_none() {
+            // One caller crosses the line and builds the screen; the others go on without.
+            let price = hashed.buckets.capacity() + 4096;
+            let before = hashed.misses.fetch_add(probes - hits, Relaxed);
+            if before < price && before + probes - hits >= price {
+                hashed.screen.get_or_init(|| Screen::new(&hashed.buckets, hashed.range));
+            }
+        }
+    }
+
+    /// Includes room for a screen that may be built later.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Index::Dense(dense) => dense.bytes(),
+            Index::Hashed(hashed) => hashed.buckets.bytes() + Screen::bytes(&hashed.buckets, hashed.range),
+        }
+    }
+}
+
+/// Partitions hold about 256 KB, to be filled in cache, unless that would make over 1,024 of them.
+fn partition_shift<Cell>(cells: usize) -> u32 {
+    let cached = (super::cpu::CACHED_BYTES / size_of::<Cell>()).ilog2();
+    let all = cells.next_power_of_two().ilog2();
+    cached.max(all.saturating_sub(10)).min(all)
+}

@@ -1,0 +1,270 @@
+//! The build side: its rows, and the index that finds them.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::DataType;
+use datafusion::common::{Result, internal_err};
+
+use super::column::{Arrangement, Column, assemble_flat};
+use super::gather::{Pick, gather_values};
+use super::index::{self, Coded, Index, Runs};
+use super::keys::{KeyEncoder, Keys};
+use super::parallel::{morsels, parallel};
+use super::{MORSEL_ROWS, NONE};
+
+/// Seeds to try. One fails if two keys share a 64-bit hash, or an estimate is off by half.
+const ATTEMPTS: u32 = 8;
+
+/// Whether a table needs every row of a key, or only to know that the key is there.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Duplicates {
+    Keep,
+    Discard,
+}
+
+/// Rows by key. The rows of one key are consecutive: a run.
+pub(crate) struct Table {
+    encoder: KeyEncoder,
+    seed: u64,
+    rows: usize,
+    index: Index,
+    /// The key of each row, if codes are hashes.
+    keys: Option<Keys>,
+    /// Where each row's run ends, unless all runs have one row.
+    ends: Option<Arc<Vec<u32>>>,
+    columns: Vec<Column>,
+}
+
+/// The probe rows that found their key, in order.
+pub(crate) struct Hits {
+    /// `None` if all did.
+    rows: Option<Vec<u32>>,
+    /// The first row of each one's run.
+    pub starts: Vec<u32>,
+}
+
+impl Hits {
+    pub fn len(&self) -> usize {
+        self.starts.len()
+    }
+
+    #[inline]
+    pub fn row(&self, hit: usize) -> u32 {
+        self.rows.as_ref().map_or(hit as u32, |rows| rows[hit])
+    }
+
+    pub(super) fn pick(&self) -> Pick<'_> {
+        self.rows.as_deref().map_or(Pick::Range(0..self.len() as u32), Pick::Rows)
+    }
+
+    /// Keeps the hits whose bit is set.
+    pub(super) fn retain(&mut self, keep: &BooleanBuffer) {
+        if keep.count_set_bits() < self.len() {
+            let kept: Vec<u32> = keep.set_indices_u32().collect();
+            self.starts = gather_values(&self.starts, &kept);
+            self.rows =
+                Some(self.rows.as_ref().map_or_else(|| kept.clone(), |rows| gather_values(rows, &kept)));
+        }
+    }
+
+    fn drop_misses(&mut self) {
+        if self.starts.iter().fold(false, |missed, start| missed | (*start == NONE)) {
+            self.retain(&found(&self.starts));
+        }
+    }
+
+    /// The start for each of `rows` probe rows, or `NONE`.
+    pub(super) fn into_dense(self, rows: usize) -> Vec<u32> {
+        let Some(hit_rows) = self.rows else { return self.starts };
+        let mut dense = vec![NONE; rows];
+        hit_rows.iter().zip(self.starts).for_each(|(row, start)| dense[*row as usize] = start);
+        dense
+    }
+}
+
+/// Which of `rows` aren't `NONE`.
+pub(super) fn found(rows: &[u32]) -> BooleanBuffer {
+    #[inline(always)]
+    fn pack(rows: &[u32]) -> u64 {
+        rows.iter().enumerate().fold(0u64, |word, (i, row)| word | u64::from(*row != NONE) << i).to_le()
+    }
+    let (whole, rest) = rows.as_chunks::<64>();
+    let mut words = vec![pack(rest); whole.len() + 1];
+    super::cpu::Simd::detect().run(
+        #[inline(always)]
+        |_| {
+            for (word, rows) in words.iter_mut().zip(whole) {
+                *word = pack(rows);
+            }
+        },
+    );
+    BooleanBuffer::new(words.into(), 0, rows.len())
+}
+
+impl Table {
+    /// Builds a table of at most [`MAX_ROWS`](super::MAX_ROWS) rows on up to `workers` tasks, from
+    /// the keys of some batches and the chunks of each column to keep.
+    pub async fn build(
+        encoder: KeyEncoder,
+        keys: Vec<Keys>,
+        columns: Vec<(DataType, Vec<ArrayRef>)>,
+        duplicates: Duplicates,
+        workers: usize,
+    ) -> Result<Self> {
+        let rows = keys.iter().map(Keys::len).sum();
+        let hashed = keys.first().is_some_and(|keys| !keys.is_exact());
+        // Rows that share a hash must be compared before they can count as one key.
+        let duplicates = if hashed { Duplicates::Keep } else { duplicates };
+        for attempt in 0..ATTEMPTS {
+            let seed = foldhash::quality::RandomState::default().hash_one(attempt);
+            let codes = code(&keys, seed, workers).await?;
+            let Some((index, runs)) = index::build(codes, duplicates, (seed, 1 << attempt), workers).await?
+            else {
+                continue;
+            };
+            let (order, ends) = runs.map(|Runs { order, ends }| (order, Arc::new(ends))).unzip();
+            let how = Arrangement { order, workers };
+            let stored = match hashed {
+                true => Some(assemble_keys(&keys, &how).await?),
+                false => None,
+            };
+            if let (Some(stored), Some(ends)) = (&stored, &ends)
+                && !runs_are_pure(stored, ends, workers).await?
+            {
+                continue;
+            }
+            drop(keys);
+            let mut assembled = Vec::new();
+            for (data_type, chunks) in columns {
+                assembled.push(Column::assemble(&data_type, chunks, &how).await?);
+            }
+            return Ok(Self { encoder, seed, rows, index, keys: stored, ends, columns: assembled });
+        }
+        internal_err!("no hash seed separates the join keys")
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub(super) fn has_runs(&self) -> bool {
+        self.ends.is_some()
+    }
+
+    /// The rows of the key whose first row is `start`.
+    #[inline]
+    pub fn run(&self, start: u32) -> Range<u32> {
+        start..self.ends.as_ref().map_or(start + 1, |ends| ends[start as usize])
+    }
+
+    /// Where each of the runs that begin at `starts` ends.
+    pub(super) fn run_ends(&self, starts: &[u32]) -> Vec<u32> {
+        match &self.ends {
+            Some(ends) => gather_values(ends, starts),
+            None => starts.iter().map(|start| start + 1).collect(),
+        }
+    }
+
+    pub(super) fn column(&self, index: usize) -> &Column {
+        &self.columns[index]
+    }
+
+    /// The memory that the table keeps alive.
+    pub fn bytes(&self) -> usize {
+        let columns = self.columns.iter().flat_map(Column::arrays).cloned();
+        let arrays = columns.chain(self.keys.iter().flat_map(Keys::parts));
+        let mut counter = datafusion::common::utils::memory::RecordBatchMemoryCounter::new();
+        for batch in arrays.filter_map(|array| arrow::array::RecordBatch::try_from_iter([("", array)]).ok()) {
+            counter.count_batch(&batch);
+        }
+        counter.memory_usage()
+            + self.index.bytes()
+            + self.ends.as_ref().map_or(0, |ends| size_of_val(&ends[..]))
+    }
+
+    /// Finds the keys in `columns`.
+    pub fn lookup(&self, columns: &[ArrayRef]) -> Result<Hits> {
+        if self.rows == 0 {
+            return Ok(Hits { rows: Some(Vec::new()), starts: Vec::new() });
+        }
+        if let [column] = columns
+            && let Some(dictionary) = column.as_any_dictionary_opt()
+            && (1..column.len() / 2).contains(&dictionary.values().len())
+            && !self.encoder.null_safe()
+        {
+            let values = dictionary.values();
+            let by_value = self.lookup(std::slice::from_ref(values))?.into_dense(values.len());
+            let starts = dictionary.normalized_keys().into_iter().map(|key| by_value[key]);
+            let mut hits = Hits { rows: None, starts: starts.collect() };
+            column.nulls().inspect(|valid| hits.retain(valid.inner()));
+            hits.drop_misses();
+            return Ok(hits);
+        }
+        let keys = self.encoder.encode(columns)?;
+        let codes = keys.codes(self.seed);
+        let rows = match (self.index.screen(&codes), keys.valid()) {
+            (Some(mut rows), Some(valid)) => {
+                rows.retain(|row| valid.is_valid(*row as usize));
+                Some(rows)
+            }
+            (rows, valid) => rows.or(valid.map(|valid| valid.inner().set_indices_u32().collect())),
+        };
+        let starts = match &rows {
+            Some(rows) => self.index.find(&gather_values(&codes, rows)),
+            None => self.index.find(&codes),
+        };
+        let mut hits = Hits { rows, starts };
+        hits.drop_misses();
+        self.index.record(keys.len() - keys.valid().map_or(0, |valid| valid.null_count()), hits.len());
+        if let Some(stored) = &self.keys {
+            match &hits.rows {
+                Some(rows) => stored.reject_unequal(&mut hits.starts, &keys, |hit| rows[hit] as usize),
+                None => stored.reject_unequal(&mut hits.starts, &keys, |hit| hit),
+            }
+            hits.drop_misses();
+        }
+        Ok(hits)
+    }
+}
+
+async fn code(keys: &[Keys], seed: u64, workers: usize) -> Result<Vec<Vec<Coded>>> {
+    let mut end = 0;
+    let numbered = keys.iter().map(|keys| {
+        end += keys.len();
+        ((end - keys.len()) as u32, keys.clone())
+    });
+    let code = move |(first_row, keys): (u32, Keys)| Coded {
+        first_row,
+        codes: keys.codes(seed),
+        valid: keys.valid().cloned(),
+    };
+    let morsels = morsels(numbered, |(_, keys)| keys.len());
+    parallel(workers, morsels, move |morsel| morsel.into_iter().map(code).collect()).await
+}
+
+async fn assemble_keys(keys: &[Keys], how: &Arrangement) -> Result<Keys> {
+    let batches: Vec<Vec<ArrayRef>> = keys.iter().map(Keys::parts).collect();
+    let mut parts = Vec::new();
+    for part in 0..batches[0].len() {
+        parts.push(assemble_flat(batches.iter().map(|parts| Arc::clone(&parts[part])).collect(), how).await?);
+    }
+    Ok(Keys::from_parts(&parts))
+}
+
+/// Whether every run holds one key. A probe can then check its key against the first row alone.
+async fn runs_are_pure(keys: &Keys, ends: &Arc<Vec<u32>>, workers: usize) -> Result<bool> {
+    let (keys, ends) = (keys.clone(), Arc::clone(ends));
+    let firsts = (0..keys.len()).step_by(MORSEL_ROWS).collect();
+    let pure = parallel(workers, firsts, move |first: usize| {
+        let rows = first as u32..keys.len().min(first + MORSEL_ROWS) as u32;
+        let followed: Vec<u32> = rows.filter(|row| ends[*row as usize] > row + 1).collect();
+        let mut checked = followed.clone();
+        keys.reject_unequal(&mut checked, &keys, |i| followed[i] as usize + 1);
+        !checked.contains(&NONE)
+    });
+    Ok(pure.await?.into_iter().all(|pure| pure))
+}

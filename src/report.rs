@@ -1,0 +1,237 @@
+//! What a join did, for programs.
+
+use std::fmt;
+
+use datafusion::common::JoinType;
+use datafusion::physical_expr::PhysicalExprRef;
+use datafusion::physical_expr_common::physical_expr::fmt_sql;
+use serde::{Deserialize, Serialize};
+
+use crate::adaptive::Algorithm;
+use crate::side::{PerSide, Side};
+use crate::size::Size;
+
+/// How a join brings matching rows together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Strategy {
+    /// One side is built into a table that all partitions share. Nothing is shuffled.
+    Broadcast,
+    /// A hybrid hash join: what doesn't fit in memory goes to disk.
+    Partitioned,
+    /// Both sides are shuffled by key, sorted and merged.
+    SortMerge,
+    /// Both sides are shuffled by key, and each partition builds a table of its own.
+    ShuffledHash,
+    /// Every row meets every row: a cross join, or one without an equality.
+    NestedLoop,
+}
+
+impl Strategy {
+    pub(crate) fn shuffled(algorithm: Algorithm) -> Self {
+        match algorithm {
+            Algorithm::Hash => Strategy::ShuffledHash,
+            Algorithm::SortMerge => Strategy::SortMerge,
+        }
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Strategy::Broadcast => "broadcast",
+            Strategy::Partitioned => "partitioned",
+            Strategy::SortMerge => "sort_merge",
+            Strategy::ShuffledHash => "shuffled_hash",
+            Strategy::NestedLoop => "nested_loop",
+        })
+    }
+}
+
+/// A frequent key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct HotKey {
+    /// The value as a SQL literal, or a list of them in parentheses.
+    pub key: String,
+    /// Its share of the rows of its side, from 0 to 1. `None` for a key that was declared hot.
+    pub share: Option<f64>,
+}
+
+impl fmt::Display for HotKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.share {
+            Some(share) => write!(f, "{} ({:.1}%)", self.key, share * 100.0),
+            None => write!(f, "{} (declared)", self.key),
+        }
+    }
+}
+
+/// One input of a join. Hot keys and shares are recorded in full only under `skewjoin.diagnostics`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct InputReport {
+    /// The size that the planner expected.
+    pub estimate: Option<Size>,
+    /// The size that the join read.
+    pub size: Option<Size>,
+    /// The most frequent keys.
+    pub hot_keys: Vec<HotKey>,
+    /// The share of rows with a NULL in the key.
+    pub null_share: Option<f64>,
+    /// The share of rows that found no match.
+    pub unmatched_share: Option<f64>,
+}
+
+/// How a shuffle treated hot keys.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SaltingReport {
+    /// How many keys were split.
+    pub salted_keys: usize,
+    /// The hottest of them.
+    pub hottest: Vec<HotKey>,
+    /// Whether rows with NULL keys were spread over all partitions.
+    pub spreads_nulls: bool,
+    /// The rows added by copying.
+    pub copied_rows: usize,
+    /// Why nothing was split, or why some hot key wasn't.
+    pub unsplit: Option<String>,
+}
+
+/// The rows of one partition of a join.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PartitionReport {
+    /// The rows of both sides in a shuffle; otherwise the probe rows that the partition took.
+    pub input_rows: usize,
+    /// The rows that it emitted.
+    pub output_rows: usize,
+}
+
+/// The part of a join that one task of a cluster ran.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TaskReport {
+    /// Both inputs together.
+    pub input: Size,
+    /// The rows that it emitted.
+    pub output_rows: usize,
+}
+
+/// The plan and the course of one join. See [`join_reports`](crate::join_reports).
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct JoinReport {
+    /// The name of the plan node.
+    pub operator: String,
+    /// `Inner`, `Left`, `LeftSemi` and so on. The planner may have swapped the sides.
+    pub join_type: String,
+    /// The equalities, such as `id = user_id`.
+    pub on: Vec<String>,
+    /// The strategy at plan time.
+    pub planned: Strategy,
+    /// The side that was planned to be broadcast.
+    pub planned_build: Option<Side>,
+    /// The strategy that ran; `None` until it has.
+    pub strategy: Option<Strategy>,
+    /// The side that was built.
+    pub build: Option<Side>,
+    /// Why that strategy ran.
+    pub reason: String,
+    /// The two inputs.
+    pub inputs: PerSide<InputReport>,
+    /// The rows emitted.
+    pub output_rows: Option<usize>,
+    /// Set if the join shuffled.
+    pub salting: Option<SaltingReport>,
+    /// The rows of each partition.
+    pub partitions: Vec<PartitionReport>,
+    /// The rows and bytes of each task, on a cluster.
+    pub tasks: Vec<TaskReport>,
+    /// The bytes written to disk.
+    pub spilled_bytes: usize,
+    /// The rows written to disk, each time that they were.
+    pub spilled_rows: usize,
+}
+
+impl JoinReport {
+    pub(crate) fn new(
+        operator: &str,
+        join_type: JoinType,
+        on: &[(PhysicalExprRef, PhysicalExprRef)],
+        planned: Strategy,
+    ) -> Self {
+        let equality = |(left, right): &(PhysicalExprRef, PhysicalExprRef)| {
+            format!("{} = {}", fmt_sql(left.as_ref()), fmt_sql(right.as_ref()))
+        };
+        Self {
+            operator: operator.to_owned(),
+            join_type: join_type.to_string(),
+            on: on.iter().map(equality).collect(),
+            planned,
+            planned_build: None,
+            strategy: None,
+            build: None,
+            reason: String::new(),
+            inputs: PerSide::default(),
+            output_rows: None,
+            salting: None,
+            partitions: Vec::new(),
+            tasks: Vec::new(),
+            spilled_bytes: 0,
+            spilled_rows: 0,
+        }
+    }
+
+    /// The most input rows in one partition, or one task of a cluster, over the mean. 1 is even.
+    pub fn balance(&self) -> Option<f64> {
+        let tasks = most_over_mean(self.tasks.iter().map(|task| task.input.rows));
+        tasks.or(most_over_mean(self.partitions.iter().map(|partition| partition.input_rows)))
+    }
+
+    /// The same for output rows.
+    pub fn output_balance(&self) -> Option<f64> {
+        let tasks = most_over_mean(self.tasks.iter().map(|task| task.output_rows));
+        tasks.or(most_over_mean(self.partitions.iter().map(|partition| partition.output_rows)))
+    }
+
+    /// Output rows for each row of the larger input.
+    pub fn fan_out(&self) -> Option<f64> {
+        let larger = self.inputs.left.size?.rows.max(self.inputs.right.size?.rows);
+        (larger > 0).then_some(self.output_rows? as f64 / larger as f64)
+    }
+
+    /// What about this join usually signals a mistake in the query or the data.
+    pub fn warnings(&self) -> Vec<String> {
+        const LARGE_CROSS_JOIN: u128 = 10_000_000;
+        let rows = PerSide::from_fn(|side| self.inputs[side].size.map_or(0, |size| size.rows));
+        let mut warnings = Vec::new();
+        if self.strategy == Some(Strategy::NestedLoop)
+            && rows.left as u128 * rows.right as u128 >= LARGE_CROSS_JOIN
+        {
+            warnings.push(format!(
+                "a large cross join: each of {} rows meets each of {}; is an equality missing?",
+                rows.left, rows.right
+            ));
+        } else if let Some(fan_out) = self.fan_out().filter(|fan_out| *fan_out >= 2.0 && !self.on.is_empty())
+        {
+            warnings.push(format!("the join multiplies its rows by {fan_out:.1}: keys repeat on both sides; is a key column missing?"));
+        }
+        let larger = if rows.left > rows.right { Side::Left } else { Side::Right };
+        if let Some(dropped) =
+            self.inputs[larger].unmatched_share.filter(|share| *share >= 0.25 && self.join_type == "Inner")
+        {
+            warnings.push(format!(
+                "the inner join drops {:.0}% of the {larger} side's rows; was an outer join meant?",
+                dropped * 100.0
+            ));
+        }
+        warnings
+    }
+}
+
+fn most_over_mean(counts: impl ExactSizeIterator<Item = usize> + Clone) -> Option<f64> {
+    let (parts, total) = (counts.len(), counts.clone().sum::<usize>());
+    (total > 0).then_some(counts.max()? as f64 * parts as f64 / total as f64)
+}

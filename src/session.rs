@@ -1,0 +1,156 @@
+//! Installing the extension, and what it adds to a session.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::common::{Column, Result, ScalarValue, TableReference, plan_err};
+use datafusion::dataframe::DataFrame;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::logical_expr::Expr;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::prelude::SessionContext;
+
+use crate::config::SkewJoinConfig;
+use crate::rules::{
+    ApplyJoinHints, LowerMarkers, PlanAdaptiveJoin, RaiseMarkers, RewriteNotIn, SelectBroadcastJoin,
+    SplitSkewedJoin,
+};
+use crate::salt::{DeclaredKeys, KeyProfile, KnownKeys, sample};
+
+/// Installs the extension.
+pub trait SkewJoinExt {
+    /// Adds the optimizer rules and the `skewjoin.` settings. The session keeps its own rules,
+    /// planner, options and tables, and a second call changes nothing.
+    ///
+    /// On a builder, call it after `with_config` and after any call that replaces a list of rules.
+    #[must_use]
+    fn with_skew_join(self) -> Self;
+}
+
+impl SkewJoinExt for SessionStateBuilder {
+    fn with_skew_join(mut self) -> Self {
+        let extensions = &mut self.config().get_or_insert_default().options_mut().extensions;
+        if extensions.get::<SkewJoinConfig>().is_none() {
+            extensions.insert(SkewJoinConfig::default());
+        }
+        let rules = &mut self.physical_optimizers().get_or_insert_default().rules;
+        if rules.iter().any(|rule| (rule.as_ref() as &dyn Any).is::<PlanAdaptiveJoin>()) {
+            return self;
+        }
+        let position = |name: &str| rules.iter().position(|rule| rule.name() == name);
+        let at = position("join_selection").map(|at| at + 1).or(position("EnsureRequirements")).unwrap_or(0);
+        let ours: [Arc<dyn PhysicalOptimizerRule + Send + Sync>; 4] = [
+            Arc::new(ApplyJoinHints),
+            Arc::new(SelectBroadcastJoin),
+            Arc::new(SplitSkewedJoin),
+            Arc::new(PlanAdaptiveJoin),
+        ];
+        rules.splice(at..at, ours);
+        let rules = &mut self.optimizer().get_or_insert_default().rules;
+        rules.insert(0, Arc::new(RaiseMarkers));
+        rules.push(Arc::new(LowerMarkers));
+        #[cfg(feature = "sql")]
+        self.relation_planners().get_or_insert_default().insert(0, Arc::new(crate::sql::Relations));
+        self.with_analyzer_rule(Arc::new(RewriteNotIn))
+    }
+}
+
+impl SkewJoinExt for SessionContext {
+    fn with_skew_join(self) -> Self {
+        // In place, so that clones of the context, and catalogs that refer to it, follow.
+        let shared = self.state_ref();
+        let mut state = shared.write();
+        if !state
+            .physical_optimizers()
+            .iter()
+            .any(|rule| (rule.as_ref() as &dyn Any).is::<PlanAdaptiveJoin>())
+        {
+            let builder = SessionStateBuilder::new_from_existing(state.clone());
+            *state = builder.with_session_id(state.session_id().to_owned()).with_skew_join().build();
+        }
+        drop(state);
+        self
+    }
+}
+
+/// What a context can do once the extension is installed.
+#[async_trait]
+pub trait SkewJoinContext {
+    /// Like `sql`, but follows `/*+ ... */` hints, takes Spark's settings and unquoted sizes in
+    /// `SET`, and gives `USING` and `NATURAL` outer joins the standard merged key.
+    #[cfg(feature = "sql")]
+    async fn sql_with_hints(&self, sql: &str) -> Result<DataFrame>;
+
+    /// Declares the hot values of some columns of a table, replacing any earlier declaration for
+    /// them. A join on those columns that must shuffle is then salted at plan time.
+    async fn declare_hot_keys(
+        &self,
+        table: impl Into<TableReference> + Send,
+        columns: &[&str],
+        keys: Vec<Vec<ScalarValue>>,
+    ) -> Result<()>;
+
+    /// Reads those columns of a table once, and declares the hot keys that it finds.
+    async fn sample_hot_keys(
+        &self,
+        table: impl Into<TableReference> + Send,
+        columns: &[&str],
+    ) -> Result<KeyProfile>;
+}
+
+#[async_trait]
+impl SkewJoinContext for SessionContext {
+    #[cfg(feature = "sql")]
+    async fn sql_with_hints(&self, sql: &str) -> Result<DataFrame> {
+        crate::sql::sql_with_hints(self, sql).await
+    }
+
+    async fn declare_hot_keys(
+        &self,
+        table: impl Into<TableReference> + Send,
+        columns: &[&str],
+        keys: Vec<Vec<ScalarValue>>,
+    ) -> Result<()> {
+        let table = table.into();
+        let selected = select(self, &table, columns).await?;
+        let types = selected.schema().fields().iter().map(|field| field.data_type().clone());
+        let profile = KeyProfile::declared(&keys, columns.len())?.arranged(types.enumerate())?;
+        declare(self, table, columns, profile)
+    }
+
+    async fn sample_hot_keys(
+        &self,
+        table: impl Into<TableReference> + Send,
+        columns: &[&str],
+    ) -> Result<KeyProfile> {
+        let table = table.into();
+        let plan = select(self, &table, columns).await?.create_physical_plan().await?;
+        if plan.properties().boundedness.is_unbounded() {
+            return plan_err!("{table} is unbounded and can't be sampled");
+        }
+        let profile = sample(plan, usize::MAX, self.task_ctx()).await?;
+        declare(self, table, columns, profile.clone()).map(|()| profile)
+    }
+}
+
+async fn select(ctx: &SessionContext, table: &TableReference, columns: &[&str]) -> Result<DataFrame> {
+    if columns.is_empty() {
+        return plan_err!("a key needs at least one column");
+    }
+    ctx.table(table.clone()).await?.select(columns.iter().map(|name| Expr::Column(Column::from_name(*name))))
+}
+
+fn declare(ctx: &SessionContext, table: TableReference, columns: &[&str], profile: KeyProfile) -> Result<()> {
+    let state = ctx.state_ref();
+    let mut state = state.write();
+    let options = state.config_mut().options_mut();
+    let table = table.resolve(&options.catalog.default_catalog, &options.catalog.default_schema);
+    let Some(config) = options.extensions.get_mut::<SkewJoinConfig>() else {
+        return plan_err!("hot keys need a session that was set up with with_skew_join()");
+    };
+    config.declared.retain(|declared| declared.table != table || declared.keys.columns != columns);
+    let columns = columns.iter().map(|name| (*name).to_owned()).collect();
+    config.declared.push(DeclaredKeys { table, keys: Arc::new(KnownKeys { columns, profile }) });
+    Ok(())
+}
