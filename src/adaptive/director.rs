@@ -21,7 +21,7 @@ use super::router::Router;
 use super::run::{Job, Round, Rounds};
 use super::stats::{Outcome, Stats};
 use super::store::{Batches, Store};
-use crate::kernel::{Emit, JoinSpec, MAX_ROWS, Prober};
+use crate::kernel::{Emit, JoinSpec, MAX_ROWS, Prober, Resources};
 use crate::report::Strategy;
 use crate::side::{PerSide, Side};
 use crate::size::Size;
@@ -182,7 +182,8 @@ impl Director {
     ) -> Result<Arc<Stage>> {
         let _timer = self.build_time.timer();
         let (spec, tally) = (Arc::clone(&self.spec), Arc::clone(&self.stats.tally));
-        let prober = Prober::build(spec, emit, rows, (self.batch_size(), self.workers()), tally).await?;
+        let resources = Resources { workers: self.workers(), spare_bytes: self.budget.spare() };
+        let prober = Prober::build(spec, emit, rows, self.batch_size(), resources, tally).await?;
         memory.settle(prober.bytes());
         Ok(Arc::new(Stage { prober, router, _memory: memory }))
     }
@@ -195,7 +196,7 @@ impl Director {
         };
         let inputs = Round::Inputs(streams.into_iter().map(items).collect());
         rounds.emit(inputs).await;
-        let steps = stage.prober.scan_steps();
+        let steps = stage.prober.finish_probing();
         if steps > 0 {
             rounds.emit(Round::Steps(Job::Scan(stage), steps)).await;
         }

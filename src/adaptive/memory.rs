@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation};
 use datafusion::physical_plan::metrics::Gauge;
+use parking_lot::Mutex;
 
 /// One operator's reservation. It is registered as unspillable, because a fair pool would give a
 /// table that serves every partition the share of one; instead the join holds itself back.
@@ -30,11 +31,14 @@ pub(super) struct Budget {
     account: Arc<Account>,
     shares: usize,
     held: AtomicUsize,
+    /// The part of that which the pool didn't grant. Forcing it on the pool would put the pool over
+    /// its limit, and then even requests for no memory at all fail.
+    unreserved: Mutex<usize>,
 }
 
 impl Budget {
     pub fn new(account: Arc<Account>, shares: usize) -> Arc<Self> {
-        Arc::new(Self { account, shares, held: AtomicUsize::new(0) })
+        Arc::new(Self { account, shares, held: AtomicUsize::new(0), unreserved: Mutex::new(0) })
     }
 
     pub fn can_spill(&self) -> bool {
@@ -60,9 +64,14 @@ impl Budget {
         polite.max(limit / 32) / self.shares
     }
 
-    /// What the join takes even from a full pool, rather than fail.
-    pub fn floor(&self) -> usize {
+    /// What the join works with even if the pool is full, rather than fail.
+    fn floor(&self) -> usize {
         self.pool_limit().filter(|_| self.can_spill()).map_or(0, |limit| limit / 64 / self.shares)
+    }
+
+    /// What a table may take beyond its estimate, to be faster.
+    pub fn spare(&self) -> usize {
+        self.pool_limit().map_or(usize::MAX, |_| self.ceiling() / 32)
     }
 
     pub fn lease(self: &Arc<Self>) -> Lease {
@@ -89,7 +98,7 @@ impl Lease {
             if total > budget.floor() {
                 return false;
             }
-            account.reservation.grow(more);
+            *budget.unreserved.lock() += more;
         }
         self.add(more);
         true
@@ -99,11 +108,16 @@ impl Lease {
     pub fn settle(&mut self, bytes: usize) {
         match bytes.checked_sub(self.bytes) {
             Some(more) => {
-                self.budget.account.reservation.grow(more);
+                if self.budget.account.reservation.try_grow(more).is_err() {
+                    *self.budget.unreserved.lock() += more;
+                }
                 self.add(more);
             }
             None => {
-                self.budget.account.reservation.shrink(self.bytes - bytes);
+                let mut unreserved = self.budget.unreserved.lock();
+                let forgiven = (self.bytes - bytes).min(*unreserved);
+                *unreserved -= forgiven;
+                self.budget.account.reservation.shrink(self.bytes - bytes - forgiven);
                 self.budget.held.fetch_sub(self.bytes - bytes, Relaxed);
                 self.bytes = bytes;
             }

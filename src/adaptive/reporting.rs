@@ -68,14 +68,15 @@ impl Join {
             }
             let profile =
                 self.stats.sketches[side].lock().profile().ok().filter(|profile| profile.rows() > 0);
-            // A copy matches if the original does, unless a residual filter tells them apart.
-            let matched = worker.tally.matched[side].load(Relaxed) as f64 / joined[side].rows.max(1) as f64;
+            // Exact unless some copy of a hot key's row found no match.
+            let unmatched = joined[side].rows.saturating_sub(worker.tally.matched[side].load(Relaxed));
+            let unmatched = (unmatched as f64 / sizes[side].rows as f64).min(1.0);
             report.inputs[side] = InputReport {
                 estimate: policy.estimates[side].size,
                 size: Some(sizes[side]),
                 hot_keys: profile.as_ref().map(|profile| profile.heaviest(HOT_KEYS)).unwrap_or_default(),
                 null_share: profile.map(|profile| profile.null_share()),
-                unmatched_share: (counted[side] && sizes[side].rows > 0).then_some(1.0 - matched),
+                unmatched_share: (counted[side] && sizes[side].rows > 0).then_some(unmatched),
             };
         }
         let metrics = self.stats.metrics();

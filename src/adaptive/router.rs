@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat_batches;
 use datafusion::common::Result;
 use parking_lot::Mutex;
 
 use super::store::Store;
-use crate::kernel::{JoinSpec, take_rows};
+use crate::kernel::{JoinSpec, positions, take_rows};
 use crate::side::Side;
 use crate::size::Size;
 
@@ -114,22 +115,18 @@ impl Router {
     /// Returns the probe rows whose build rows are in memory, and sends the others to disk.
     pub fn keep_resident(&self, batch: RecordBatch) -> Result<RecordBatch> {
         let buckets = self.routes.of(self.side, &batch, |_| u8::MAX)?;
-        let (mut kept, mut sent) = (vec![0; buckets.len()], vec![0; buckets.len()]);
-        let mut keeping = 0;
-        for (row, bucket) in buckets.iter().enumerate() {
-            (kept[keeping], sent[row - keeping]) = (row as u32, row as u32);
-            keeping += usize::from(self.resident[*bucket as usize]);
-        }
-        let sent = &sent[..buckets.len() - keeping];
+        let resident = BooleanBuffer::collect_bool(buckets.len(), |row| self.resident[buckets[row] as usize]);
+        let sent = positions(&!&resident);
         if sent.is_empty() {
             return Ok(batch);
         }
-        if keeping == 0 {
-            let none = batch.slice(0, 0);
-            return self.stage(batch, buckets).map(|_| none);
-        }
-        self.stage(take_rows(&batch, sent)?, sent.iter().map(|row| buckets[*row as usize]).collect())?;
-        take_rows(&batch, &kept[..keeping])
+        let kept = take_rows(&batch, &positions(&resident))?;
+        match kept.num_rows() {
+            0 => self.stage(batch, buckets)?,
+            _ => self
+                .stage(take_rows(&batch, &sent)?, sent.iter().map(|row| buckets[*row as usize]).collect())?,
+        };
+        Ok(kept)
     }
 
     /// Returns whether that led to a write.

@@ -11,9 +11,10 @@ use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use datafusion::physical_plan::coop::make_cooperative;
 use datafusion::physical_plan::joins::{HashJoinExec, SortMergeJoinExec};
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, SplitMetrics};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::stream::{BatchSplitStream, RecordBatchStreamAdapter};
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::{StreamExt, stream};
@@ -111,7 +112,9 @@ pub(super) fn sort_merge(
     };
     let (left, right) = (sorted(inputs.left, Side::Left)?, sorted(inputs.right, Side::Right)?);
     let merge = as_sort_merge(&join.builder().with_on(on).with_new_children(vec![left, right])?.build()?)?;
-    let rows = merge.execute(0, context)?;
+    let batch_size = context.session_config().batch_size();
+    let splits = SplitMetrics::new(&ExecutionPlanMetricsSet::new(), 0);
+    let rows = BatchSplitStream::new(merge.execute(0, context)?, batch_size, splits);
     merge.apply(|plan| {
         costs(plan.metrics().unwrap_or_default())
             .into_iter()

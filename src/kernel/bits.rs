@@ -1,9 +1,57 @@
-//! A bitmap that many threads can set.
+//! Bitmaps: from and to row numbers, and one that many threads can set.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arrow::buffer::{BooleanBuffer, Buffer};
+
+use super::NONE;
+use super::cpu::Simd;
+
+/// Which of `rows` aren't `NONE`.
+pub(super) fn found(rows: &[u32]) -> BooleanBuffer {
+    #[inline(always)]
+    fn pack(rows: &[u32]) -> u64 {
+        rows.iter().enumerate().fold(0u64, |word, (i, row)| word | u64::from(*row != NONE) << i).to_le()
+    }
+    let (whole, rest) = rows.as_chunks::<64>();
+    let mut words = vec![pack(rest); whole.len() + 1];
+    Simd::detect().run(
+        #[inline(always)]
+        |_| {
+            for (word, rows) in words.iter_mut().zip(whole) {
+                *word = pack(rows);
+            }
+        },
+    );
+    BooleanBuffer::new(words.into(), 0, rows.len())
+}
+
+/// The positions of the set bits. Each word is written out in blocks of eight, and the excess is
+/// overwritten, which spares sparse and dense words alike a mispredicted branch for every bit.
+pub(crate) fn positions(bits: &BooleanBuffer) -> Vec<u32> {
+    Simd::detect().run(
+        #[inline(always)]
+        |_| {
+            let words: Vec<u64> = bits.bit_chunks().iter_padded().collect();
+            let mut rows = vec![0; words.iter().map(|word| word.count_ones() as usize).sum::<usize>() + 8];
+            let mut len = 0;
+            for (mut word, first) in words.into_iter().zip((0u32..).step_by(64)) {
+                let mut at = len;
+                len += word.count_ones() as usize;
+                while word != 0 {
+                    for row in &mut rows[at..at + 8] {
+                        *row = first + word.trailing_zeros();
+                        word &= word.wrapping_sub(1);
+                    }
+                    at += 8;
+                }
+            }
+            rows.truncate(len);
+            rows
+        },
+    )
+}
 
 /// Which rows have found a match. Accesses are relaxed: a reader that needs the final state is
 /// ordered after all writers by whatever told it that they had finished.

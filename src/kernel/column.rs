@@ -145,8 +145,8 @@ fn assemble_views<'a, T: ByteViewType>(
             *view = *view & !(u128::from(u32::MAX) << 64) | u128::from(number) << 64;
         }
     };
-    // SAFETY: each view was valid, and now names the place of its buffer in `buffers`.
     let finish = move |views| {
+        // SAFETY: each view was valid, and now names the place of its buffer in `buffers`.
         Arc::new(unsafe { GenericByteViewArray::<T>::new_unchecked(views, buffers, nulls) }) as _
     };
     arrange(views, renumber, how).map(|views| views.map(finish)).boxed()

@@ -2,7 +2,7 @@
 
 /// How many rows ahead a loop asks for memory. Skewed probes miss the cache on few rows, so the
 /// distance must cover a memory access even when most rows cost next to nothing.
-pub(super) const PREFETCH_ROWS: usize = 96;
+pub(super) const PREFETCH_ROWS: usize = 192;
 
 /// Data below this size stays in cache, where prefetching only costs.
 pub(super) const CACHED_BYTES: usize = 256 << 10;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use arrow::array::RecordBatch;
 use arrow::buffer::BooleanBuffer;
 
-use super::bits::Marks;
+use super::bits::{Marks, positions};
 use super::gather::{Pick, gather_values};
 use super::table::Hits;
 
@@ -149,16 +149,15 @@ impl Pairs {
     }
 
     pub fn filter(&self, passed: &BooleanBuffer) -> Pairs {
-        let kept = || passed.set_indices_u32().collect::<Vec<u32>>();
+        let kept = positions(passed);
         match self {
             Pairs::List { probe, build } => {
-                let kept = kept();
                 Pairs::List { probe: gather_values(probe, &kept), build: gather_values(build, &kept) }
             }
             Pairs::Run { row, run } => {
-                Pairs::Some { row: *row, build: passed.set_indices_u32().map(|i| run.start + i).collect() }
+                Pairs::Some { row: *row, build: kept.into_iter().map(|i| run.start + i).collect() }
             }
-            Pairs::Some { row, build } => Pairs::Some { row: *row, build: gather_values(build, &kept()) },
+            Pairs::Some { row, build } => Pairs::Some { row: *row, build: gather_values(build, &kept) },
         }
     }
 

@@ -3,14 +3,15 @@
 use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, MAX_INLINE_VIEW_LEN, UInt64Array};
-use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, ByteView, MAX_INLINE_VIEW_LEN, UInt64Array};
+use arrow::buffer::{Buffer, NullBuffer, ScalarBuffer};
 use arrow::compute::{cast, take};
 use arrow::datatypes::{ArrowNativeType, DataType, UInt64Type};
 use arrow::row::{RowConverter, SortField};
 use datafusion::common::utils::normalize_float_zero;
 use datafusion::common::{NullEquality, Result, not_impl_err};
-use foldhash::fast::FixedState;
+use foldhash::SharedSeed;
+use foldhash::fast::SeedableRandomState;
 
 use super::NONE;
 use super::cpu::{PREFETCH_ROWS, prefetch};
@@ -204,8 +205,9 @@ impl Keys {
         if self.is_exact() { self.words[0].clone() } else { self.hashes(seed).into() }
     }
 
+    /// The same for one seed throughout a process, but not between processes.
     pub fn hashes(&self, seed: u64) -> Vec<u64> {
-        let state = FixedState::with_seed(seed);
+        let state = SeedableRandomState::with_seed(seed, SharedSeed::global_random());
         let mut hashes = vec![0u64; self.len];
         for words in &self.words {
             for (hash, word) in hashes.iter_mut().zip(words.iter()) {
@@ -213,13 +215,18 @@ impl Keys {
             }
         }
         for strings in &self.strings {
-            for (row, (hash, view)) in hashes.iter_mut().zip(strings.views().iter()).enumerate() {
+            let buffers = strings.data_buffers();
+            for (hash, view) in hashes.iter_mut().zip(strings.views().iter()) {
                 let mut hasher = state.build_hasher();
+                hasher.write_u128(u128::from(*hash) << 32 | u128::from(*view as u32));
                 match *view as u32 <= MAX_INLINE_VIEW_LEN {
                     true => hasher.write_u128(*view),
-                    false => hasher.write(strings.value(row)),
+                    false => {
+                        let bytes = long_bytes(*view, buffers);
+                        blocks(bytes).for_each(|block| hasher.write_u128(block));
+                        hasher.write_u128(last_block(bytes));
+                    }
                 }
-                hasher.write_u64(*hash);
                 *hash = hasher.finish();
             }
         }
@@ -257,18 +264,25 @@ impl Keys {
         }
         for (our_strings, their_strings) in self.strings.iter().zip(&theirs.strings) {
             let (views, buffers) = (&our_strings.views()[..], our_strings.data_buffers());
+            let (their_views, their_buffers) = (&their_strings.views()[..], their_strings.data_buffers());
             for i in 0..ours.len() {
                 // A long string takes two dependent loads: its view, then its bytes.
                 prefetch(views, ahead(ours, i + PREFETCH_ROWS));
                 if let Some(&view) = views.get(ahead(ours, i + PREFETCH_ROWS / 2))
                     && view as u32 > MAX_INLINE_VIEW_LEN
                 {
-                    prefetch(&buffers[(view >> 64) as u32 as usize], (view >> 96) as usize);
+                    let bytes = long_bytes(view, buffers);
+                    prefetch(bytes, 0);
+                    prefetch(bytes, bytes.len() - 1);
                 }
-                let (row, their_row) = (ours[i] as usize, their_row(i));
-                let equal = views.get(row).is_some_and(|&view| match view as u32 <= MAX_INLINE_VIEW_LEN {
-                    true => view == their_strings.views()[their_row],
-                    false => our_strings.value(row) == their_strings.value(their_row),
+                let theirs = their_views[their_row(i)];
+                let equal = views.get(ours[i] as usize).is_some_and(|&view| {
+                    if view as u32 <= MAX_INLINE_VIEW_LEN || view as u64 != theirs as u64 {
+                        return view == theirs;
+                    }
+                    let (ours, theirs) = (long_bytes(view, buffers), long_bytes(theirs, their_buffers));
+                    last_block(ours) == last_block(theirs)
+                        && blocks(ours).zip(blocks(theirs)).all(|(a, b)| a == b)
                 });
                 if !equal {
                     ours[i] = NONE;
@@ -276,4 +290,25 @@ impl Keys {
             }
         }
     }
+}
+
+/// The bytes of a view that doesn't hold them inline.
+#[inline(always)]
+fn long_bytes(view: u128, buffers: &[Buffer]) -> &[u8] {
+    let view = ByteView::from(view);
+    &buffers[view.buffer_index as usize][view.offset as usize..][..view.length as usize]
+}
+
+/// Long strings are compared and hashed in blocks of sixteen bytes, inline: for a typical key, a
+/// call would cost more than the work. These are all the blocks but the last.
+#[inline(always)]
+fn blocks(bytes: &[u8]) -> impl Iterator<Item = u128> {
+    bytes[..bytes.len() - 1].as_chunks().0.iter().map(|block| u128::from_ne_bytes(*block))
+}
+
+/// May overlap the block before it, or itself.
+#[inline(always)]
+fn last_block(bytes: &[u8]) -> u128 {
+    let word = |at: usize| u128::from(u64::from_ne_bytes(bytes[at..at + 8].as_chunks().0[0]));
+    word(bytes.len().saturating_sub(16)) << 64 | word(bytes.len() - 8)
 }

@@ -18,12 +18,21 @@ mod residual;
 mod spec;
 mod table;
 
+pub(crate) use bits::positions;
 pub(crate) use expansion::Expansion;
 pub(crate) use gather::{own_strings, take_rows};
 pub(crate) use keys::KeyEncoder;
 pub(crate) use probe::Prober;
 pub(crate) use spec::{Emit, JoinSpec, Tally};
 pub(crate) use table::{Duplicates, Table};
+
+/// What a build may use.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Resources {
+    pub workers: usize,
+    /// Bytes that a small table may take beyond the least that it needs.
+    pub spare_bytes: usize,
+}
 
 /// Stands for "no row" wherever a row number is expected.
 const NONE: u32 = u32::MAX;

@@ -7,13 +7,14 @@ use arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use datafusion::common::Result;
 
-use super::bits::Marks;
+use super::Resources;
+use super::bits::{Marks, found, positions};
 use super::expansion::{Expansion, Pairs};
 use super::gather::{Pick, gather};
 use super::parallel::{morsels, parallel};
 use super::residual::Residual;
 use super::spec::{Emit, JoinSpec, Keep, Tally};
-use super::table::{Duplicates, Hits, Table, found};
+use super::table::{Duplicates, Hits, Table};
 use crate::side::Side;
 
 /// Where a column of the output, or of the residual filter, comes from.
@@ -65,12 +66,13 @@ pub(crate) struct Prober {
 }
 
 impl Prober {
-    /// Builds the table of side `build` from `batches`, on up to `workers` tasks.
+    /// Builds the table of side `build` from `batches`.
     pub async fn build(
         spec: Arc<JoinSpec>,
         emit: Emit,
         (build, batches): (Side, Vec<RecordBatch>),
-        (batch_size, workers): (usize, usize),
+        batch_size: usize,
+        resources: Resources,
         tally: Arc<Tally>,
     ) -> Result<Self> {
         let mut stored: Vec<usize> = Vec::new();
@@ -104,13 +106,13 @@ impl Prober {
         let encode = move |morsel: Vec<RecordBatch>| -> Vec<_> {
             morsel.iter().map(|batch| shared.encode(build, batch)).collect()
         };
-        let keys = parallel(workers, morsels(batches, RecordBatch::num_rows), encode).await?;
+        let keys = parallel(resources.workers, morsels(batches, RecordBatch::num_rows), encode).await?;
         let keys = keys.into_iter().flatten().collect::<Result<_>>()?;
-        let duplicates = match emit.pairs || emit.keep[build].is_some() || residual.is_some() {
-            true => Duplicates::Keep,
-            false => Duplicates::Discard,
+        let duplicates = match emit.pairs || residual.is_some() {
+            true => Duplicates::Runs,
+            false => Duplicates::Aliases,
         };
-        let table = Table::build(spec.encoder.clone(), keys, columns, duplicates, workers).await?;
+        let table = Table::build(spec.encoder.clone(), keys, columns, duplicates, resources).await?;
         let marks = emit.keep[build].map(|_| Marks::new(table.rows()));
         Ok(Self { spec, emit, build, table, output, residual, marks, batch_size, tally })
     }
@@ -223,12 +225,18 @@ impl Prober {
         Ok(())
     }
 
-    /// How many steps [`Self::scan`] takes.
-    pub fn scan_steps(&self) -> usize {
-        self.marks.as_ref().map_or(0, |_| self.table.rows().div_ceil(self.batch_size))
+    /// Call once all probing has finished. Returns how many steps [`Self::scan`] takes.
+    pub fn finish_probing(&self) -> usize {
+        let Some(marks) = &self.marks else { return 0 };
+        self.table
+            .aliases()
+            .iter()
+            .filter(|alias| marks.get(alias.first))
+            .for_each(|alias| marks.set(alias.row));
+        self.table.rows().div_ceil(self.batch_size)
     }
 
-    /// Emits the build rows that the join keeps on their own. All probing must have finished.
+    /// Emits the build rows that the join keeps on their own.
     pub fn scan(&self, step: usize, out: &mut Vec<RecordBatch>) -> Result<()> {
         let Some(marks) = &self.marks else { return Ok(()) };
         let first = step * self.batch_size;
@@ -276,7 +284,7 @@ impl Prober {
         let own = if kept.count_set_bits() == kept.len() {
             Pick::Range(first..first + kept.len() as u32)
         } else {
-            rows = kept.set_indices_u32().map(|row| first + row).collect();
+            rows = positions(&kept).into_iter().map(|row| first + row).collect();
             Pick::Rows(&rows)
         };
         let absent = Pick::Nulls(own.len());

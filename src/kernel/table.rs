@@ -5,25 +5,29 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::buffer::BooleanBuffer;
+use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::DataType;
 use datafusion::common::{Result, internal_err};
 
+use super::bits::{found, positions};
 use super::column::{Arrangement, Column, assemble_flat};
 use super::gather::{Pick, gather_values};
-use super::index::{self, Coded, Index, Runs};
+use super::index::{self, Alias, Coded, Index, Repeats, Runs};
 use super::keys::{KeyEncoder, Keys};
 use super::parallel::{morsels, parallel};
-use super::{MORSEL_ROWS, NONE};
+use super::{MORSEL_ROWS, NONE, Resources};
 
 /// Seeds to try. One fails if two keys share a 64-bit hash, or an estimate is off by half.
 const ATTEMPTS: u32 = 8;
 
-/// Whether a table needs every row of a key, or only to know that the key is there.
+/// What a table does with the further rows of a key.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Duplicates {
-    Keep,
-    Discard,
+    /// Puts them after the first, for probes to pair with.
+    Runs,
+    /// Leaves all rows in input order, and notes which is the first. Enough where a probe only asks
+    /// whether its key is there.
+    Aliases,
 }
 
 /// Rows by key. The rows of one key are consecutive: a run.
@@ -35,7 +39,8 @@ pub(crate) struct Table {
     /// The key of each row, if codes are hashes.
     keys: Option<Keys>,
     /// Where each row's run ends, unless all runs have one row.
-    ends: Option<Arc<Vec<u32>>>,
+    ends: Option<Vec<u32>>,
+    aliases: Vec<Alias>,
     columns: Vec<Column>,
 }
 
@@ -64,10 +69,9 @@ impl Hits {
     /// Keeps the hits whose bit is set.
     pub(super) fn retain(&mut self, keep: &BooleanBuffer) {
         if keep.count_set_bits() < self.len() {
-            let kept: Vec<u32> = keep.set_indices_u32().collect();
+            let kept = positions(keep);
             self.starts = gather_values(&self.starts, &kept);
-            self.rows =
-                Some(self.rows.as_ref().map_or_else(|| kept.clone(), |rows| gather_values(rows, &kept)));
+            self.rows = Some(self.rows.as_ref().map(|rows| gather_values(rows, &kept)).unwrap_or(kept));
         }
     }
 
@@ -86,54 +90,36 @@ impl Hits {
     }
 }
 
-/// Which of `rows` aren't `NONE`.
-pub(super) fn found(rows: &[u32]) -> BooleanBuffer {
-    #[inline(always)]
-    fn pack(rows: &[u32]) -> u64 {
-        rows.iter().enumerate().fold(0u64, |word, (i, row)| word | u64::from(*row != NONE) << i).to_le()
-    }
-    let (whole, rest) = rows.as_chunks::<64>();
-    let mut words = vec![pack(rest); whole.len() + 1];
-    super::cpu::Simd::detect().run(
-        #[inline(always)]
-        |_| {
-            for (word, rows) in words.iter_mut().zip(whole) {
-                *word = pack(rows);
-            }
-        },
-    );
-    BooleanBuffer::new(words.into(), 0, rows.len())
-}
-
 impl Table {
-    /// Builds a table of at most [`MAX_ROWS`](super::MAX_ROWS) rows on up to `workers` tasks, from
+    /// Builds a table of at most [`MAX_ROWS`](super::MAX_ROWS) rows, from
     /// the keys of some batches and the chunks of each column to keep.
     pub async fn build(
         encoder: KeyEncoder,
         keys: Vec<Keys>,
         columns: Vec<(DataType, Vec<ArrayRef>)>,
         duplicates: Duplicates,
-        workers: usize,
+        resources: Resources,
     ) -> Result<Self> {
+        let workers = resources.workers;
         let rows = keys.iter().map(Keys::len).sum();
         let hashed = keys.first().is_some_and(|keys| !keys.is_exact());
-        // Rows that share a hash must be compared before they can count as one key.
-        let duplicates = if hashed { Duplicates::Keep } else { duplicates };
         for attempt in 0..ATTEMPTS {
             let seed = foldhash::quality::RandomState::default().hash_one(attempt);
             let codes = code(&keys, seed, workers).await?;
-            let Some((index, runs)) = index::build(codes, duplicates, (seed, 1 << attempt), workers).await?
+            let Some((index, Repeats { runs, aliases })) =
+                index::build(codes, duplicates, (seed, 1 << attempt), resources).await?
             else {
                 continue;
             };
-            let (order, ends) = runs.map(|Runs { order, ends }| (order, Arc::new(ends))).unzip();
+            let (order, ends) = runs.map(|Runs { order, ends }| (order, ends)).unzip();
             let how = Arrangement { order, workers };
             let stored = match hashed {
                 true => Some(assemble_keys(&keys, &how).await?),
                 false => None,
             };
-            if let (Some(stored), Some(ends)) = (&stored, &ends)
-                && !runs_are_pure(stored, ends, workers).await?
+            if let Some(stored) = &stored
+                && !all_equal(stored, ends.as_deref().map_or_else(|| aliases.clone(), neighbours), workers)
+                    .await?
             {
                 continue;
             }
@@ -142,13 +128,17 @@ impl Table {
             for (data_type, chunks) in columns {
                 assembled.push(Column::assemble(&data_type, chunks, &how).await?);
             }
-            return Ok(Self { encoder, seed, rows, index, keys: stored, ends, columns: assembled });
+            return Ok(Self { encoder, seed, rows, index, keys: stored, ends, aliases, columns: assembled });
         }
         internal_err!("no hash seed separates the join keys")
     }
 
     pub fn rows(&self) -> usize {
         self.rows
+    }
+
+    pub(super) fn aliases(&self) -> &[Alias] {
+        &self.aliases
     }
 
     pub(super) fn has_runs(&self) -> bool {
@@ -183,6 +173,7 @@ impl Table {
         }
         counter.memory_usage()
             + self.index.bytes()
+            + size_of_val(&self.aliases[..])
             + self.ends.as_ref().map_or(0, |ends| size_of_val(&ends[..]))
     }
 
@@ -206,13 +197,9 @@ impl Table {
         }
         let keys = self.encoder.encode(columns)?;
         let codes = keys.codes(self.seed);
-        let rows = match (self.index.screen(&codes), keys.valid()) {
-            (Some(mut rows), Some(valid)) => {
-                rows.retain(|row| valid.is_valid(*row as usize));
-                Some(rows)
-            }
-            (rows, valid) => rows.or(valid.map(|valid| valid.inner().set_indices_u32().collect())),
-        };
+        let candidates =
+            NullBuffer::union(self.index.screen(&codes).map(NullBuffer::new).as_ref(), keys.valid());
+        let rows = candidates.map(|candidates| positions(candidates.inner()));
         let starts = match &rows {
             Some(rows) => self.index.find(&gather_values(&codes, rows)),
             None => self.index.find(&codes),
@@ -255,16 +242,20 @@ async fn assemble_keys(keys: &[Keys], how: &Arrangement) -> Result<Keys> {
     Ok(Keys::from_parts(&parts))
 }
 
-/// Whether every run holds one key. A probe can then check its key against the first row alone.
-async fn runs_are_pure(keys: &Keys, ends: &Arc<Vec<u32>>, workers: usize) -> Result<bool> {
-    let (keys, ends) = (keys.clone(), Arc::clone(ends));
-    let firsts = (0..keys.len()).step_by(MORSEL_ROWS).collect();
-    let pure = parallel(workers, firsts, move |first: usize| {
-        let rows = first as u32..keys.len().min(first + MORSEL_ROWS) as u32;
-        let followed: Vec<u32> = rows.filter(|row| ends[*row as usize] > row + 1).collect();
-        let mut checked = followed.clone();
-        keys.reject_unequal(&mut checked, &keys, |i| followed[i] as usize + 1);
-        !checked.contains(&NONE)
+/// Each row of a run but the first, as an alias of the row before it.
+fn neighbours(ends: &[u32]) -> Vec<Alias> {
+    let followed = ends.iter().zip(0..).filter(|(end, row)| **end > row + 1);
+    followed.map(|(_, first)| Alias { row: first + 1, first }).collect()
+}
+
+/// Whether rows that share a hash share their key. A probe can then check just the first of them.
+async fn all_equal(keys: &Keys, aliases: Vec<Alias>, workers: usize) -> Result<bool> {
+    let (keys, starts) = (keys.clone(), (0..aliases.len()).step_by(MORSEL_ROWS).collect());
+    let equal = parallel(workers, starts, move |start: usize| {
+        let aliases = &aliases[start..aliases.len().min(start + MORSEL_ROWS)];
+        let mut firsts: Vec<u32> = aliases.iter().map(|alias| alias.first).collect();
+        keys.reject_unequal(&mut firsts, &keys, |i| aliases[i].row as usize);
+        !firsts.contains(&NONE)
     });
-    Ok(pure.await?.into_iter().all(|pure| pure))
+    Ok(equal.await?.into_iter().all(|equal| equal))
 }

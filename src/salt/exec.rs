@@ -24,7 +24,7 @@ use foldhash::HashMap;
 use futures::TryStreamExt;
 
 use super::layout::{COLD, Grid, NULL_SALTS, SaltLayout};
-use crate::kernel::{Duplicates, KeyEncoder, Table, take_rows};
+use crate::kernel::{Duplicates, KeyEncoder, Resources, Table, take_rows};
 use crate::side::{PerSide, Side};
 
 /// Adds a salt column. The rows of a hot key take that key's salts in turn; rows whose key is NULL
@@ -210,8 +210,14 @@ impl Task {
             if layout.null_safe { NullEquality::NullEqualsNull } else { NullEquality::NullEqualsNothing };
         let encoder = KeyEncoder::try_new(&types, nulls)?;
         let hot_keys = (!layout.grids.is_empty()).then(|| encoder.encode(&layout.keys)).transpose()?;
-        let hot_keys =
-            Table::build(encoder, hot_keys.into_iter().collect(), Vec::new(), Duplicates::Discard, 1).await?;
+        let hot_keys = Table::build(
+            encoder,
+            hot_keys.into_iter().collect(),
+            Vec::new(),
+            Duplicates::Aliases,
+            Resources { workers: 1, spare_bytes: usize::MAX },
+        )
+        .await?;
         let originals = |grid: &Grid| {
             (0..grid.lines[self.side]).filter_map(|line| grid.line(self.side, line).next()).collect()
         };

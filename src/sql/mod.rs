@@ -8,6 +8,7 @@ mod using;
 
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 use datafusion::dataframe::DataFrame;
+use datafusion::logical_expr::{DdlStatement, LogicalPlan};
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::{CopyToSource, CopyToStatement, Statement};
 use datafusion::sql::sqlparser::ast::VisitMut;
@@ -38,7 +39,11 @@ pub(crate) async fn sql_with_hints(ctx: &SessionContext, sql: &str) -> Result<Da
     if config.enabled {
         rewrite(&mut statement, &mut Attach::new(&tokens))?;
     }
-    ctx.execute_logical_plan(state.statement_to_plan(statement).await?).await
+    let mut plan = state.statement_to_plan(statement).await?;
+    if let LogicalPlan::Ddl(DdlStatement::CreateView(view)) = &mut plan {
+        view.definition = Some(sql.trim().to_owned());
+    }
+    ctx.execute_logical_plan(plan).await
 }
 
 fn rewrite(statement: &mut Statement, attach: &mut Attach) -> Result<()> {

@@ -16,8 +16,8 @@ use super::using;
 use crate::config::SkewJoinConfig;
 use crate::hint::{Marker, Message};
 
-/// No SQL text can quote a name this way, so no user's alias is taken for a tag.
-const TAG_QUOTE: Option<char> = Some('\0');
+/// Starts the alias that holds a tag.
+const TAG: &str = "skewjoin:";
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Tag {
@@ -31,7 +31,7 @@ pub(super) enum Tag {
 
 impl Tag {
     pub fn of(alias: &TableAlias) -> Option<Tag> {
-        (alias.name.quote_style == TAG_QUOTE).then(|| serde_json::from_str(&alias.name.value).ok())?
+        serde_json::from_str(alias.name.value.strip_prefix(TAG)?).ok()
     }
 }
 
@@ -39,7 +39,7 @@ impl Tag {
 pub(super) fn nest(joins: TableWithJoins, tag: Option<&Tag>) -> TableFactor {
     let alias = tag.map(|tag| TableAlias {
         explicit: true,
-        name: Ident { quote_style: TAG_QUOTE, ..Ident::new(serde_json::json!(tag).to_string()) },
+        name: Ident::with_quote('"', format!("{TAG}{}", serde_json::json!(tag))),
         columns: Vec::new(),
         at: None,
     });

@@ -1,1 +1,29 @@
-//! x
+//! The integration tests: one binary, a module a topic.
+
+#[cfg(all(feature = "cli", feature = "distributed"))]
+mod cluster;
+#[cfg(feature = "proto")]
+mod codec;
+mod docs;
+mod faults;
+mod hints;
+#[path = "../common/join_pool.rs"]
+mod join_pool;
+mod neighbours;
+mod not_in;
+#[cfg(feature = "cli")]
+mod object_store;
+mod property;
+mod reports;
+mod salting;
+mod schedules;
+mod settings;
+mod sharing;
+#[cfg(feature = "cli")]
+mod shell;
+mod slt;
+mod source;
+mod spilling;
+mod strategies;
+mod stress;
+mod support;

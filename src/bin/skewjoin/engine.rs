@@ -144,7 +144,7 @@ impl Engine {
     /// Connects to the object store of a URL, with credentials found as for `CREATE EXTERNAL TABLE`.
     pub async fn connect(&self, url: &Url) -> Result<()> {
         let sql = format!(
-            "CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION '{}'",
+            "CREATE EXTERNAL TABLE never_created STORED AS PARQUET LOCATION '{}'",
             url.as_str().replace('\'', "''")
         );
         exec_from_commands(&Substitute { ctx: &self.ctx, then: Then::Stop }, vec![sql], &self.silent()).await

@@ -55,11 +55,17 @@ pub(super) struct BucketLayout {
 
 impl BucketLayout {
     /// Three codes a bucket, or half that while the table fits the cache: fewer overflow.
-    pub fn new(distinct: usize, mixer: Mixer) -> Self {
-        let roomy = (distinct * 2 / 3).min(CACHED_BYTES / size_of::<Bucket>());
-        let wanted = (distinct / 3).max(roomy) + 1;
+    pub fn new(distinct: usize, spare_bytes: usize, mixer: Mixer) -> Self {
+        let roomy = (distinct * 2 / 3).min(CACHED_BYTES.min(spare_bytes) / size_of::<Bucket>());
+        let wanted = (distinct / 3 + 1).max(roomy);
         let shift = partition_shift::<Bucket>(wanted);
-        Self { mixer, buckets: wanted.next_multiple_of(1 << shift) as u32, shift }
+        let buckets = if wanted <= 1 << shift { wanted } else { wanted.next_multiple_of(1 << shift) };
+        Self { mixer, buckets: buckets as u32, shift }
+    }
+
+    /// About how many codes the table was sized for.
+    pub fn capacity(&self) -> usize {
+        self.cells() * 3
     }
 }
 
@@ -98,7 +104,7 @@ impl Layout for BucketLayout {
                 return Some(&mut partition[at].rows[slot]);
             }
             bucket.rows[SLOTS] = OVERFLOWED;
-            at = (at + 1) & (partition.len() - 1);
+            at = if at + 1 == partition.len() { 0 } else { at + 1 };
             if at == home {
                 return None;
             }
@@ -135,7 +141,8 @@ impl Buckets {
     fn find_with<const PREFETCH: bool>(&self, simd: Simd, codes: &[u64]) -> Vec<u32> {
         let (layout, buckets) = (self.layout, &self.buckets[..]);
         let within = (1 << layout.shift) - 1;
-        let next = |at: u32| at & !within | (at + 1) & within;
+        let next =
+            |at: u32| if at & within == within || at + 1 == layout.buckets { at & !within } else { at + 1 };
         let mut homes = vec![0; codes.len() + PREFETCH_ROWS];
         for (home, code) in homes.iter_mut().zip(codes) {
             *home = layout.home(*code);
@@ -144,8 +151,8 @@ impl Buckets {
             homes[..PREFETCH_ROWS].iter().for_each(|home| prefetch(buckets, *home as usize));
         }
         let look = |at: u32, code: u64| {
-            // SAFETY: `home` scales a 32-bit hash to below the bucket count, `next` stays within a
-            // whole partition, and `slot` is at most SLOTS because that bit is always set.
+            // SAFETY: `home` scales a 32-bit hash to below the bucket count, `next` stays below it
+            // too, and `slot` is at most SLOTS because that bit is always set.
             unsafe {
                 let bucket = buckets.get_unchecked(at as usize);
                 *bucket.rows.get_unchecked(bucket.slot(simd, code))
@@ -173,14 +180,12 @@ impl Buckets {
         rows
     }
 
-    pub fn codes(&self) -> impl Iterator<Item = u64> {
-        let slots = self.buckets.iter().flat_map(|bucket| bucket.codes.into_iter().zip(bucket.rows));
-        slots.filter(|(_, row)| *row != NONE).map(|(code, _)| code)
-    }
-
-    /// About how many codes the table was sized for.
-    pub fn capacity(&self) -> usize {
-        self.buckets.len() * 3
+    /// Calls `visit` with the code of every slot, and whether the slot is in use.
+    #[inline(always)]
+    pub fn for_each_slot(&self, mut visit: impl FnMut(u64, bool)) {
+        for bucket in &self.buckets {
+            (0..SLOTS).for_each(|slot| visit(bucket.codes[slot], bucket.rows[slot] != NONE));
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -194,9 +199,9 @@ mod tests {
 
     /// Fills a one-partition table, and returns it with the number of buckets that overflowed.
     fn filled(simd: Simd, codes: &[u64], seed: u64) -> (Buckets, usize) {
-        let layout = BucketLayout::new(codes.len(), Mixer::new(seed));
+        let layout = BucketLayout::new(codes.len(), usize::MAX, Mixer::new(seed));
         let mut buckets = vec![BucketLayout::EMPTY; layout.cells()];
-        assert_eq!(buckets.len(), 1 << layout.shift);
+        assert!(buckets.len() <= 1 << layout.shift);
         for (row, code) in codes.iter().enumerate() {
             *BucketLayout::entry(simd, &mut buckets, layout.home(*code) as usize, *code).unwrap() =
                 row as u32;

@@ -11,11 +11,12 @@ use datafusion::common::Result;
 
 use super::buckets::{BucketLayout, Buckets, Mixer};
 use super::dense::{Dense, DenseLayout};
+use super::screen::Bits;
 use super::{Index, Layout, Screened};
 use crate::kernel::arena::{Arena, Region};
 use crate::kernel::cpu::Simd;
 use crate::kernel::parallel::parallel;
-use crate::kernel::{Duplicates, NONE};
+use crate::kernel::{Duplicates, NONE, Resources};
 
 /// The codes of one batch.
 #[derive(Clone)]
@@ -33,6 +34,19 @@ pub(in crate::kernel) struct Runs {
     pub ends: Vec<u32>,
 }
 
+/// A row with the same code as another, which the index leads to.
+#[derive(Clone, Copy)]
+pub(in crate::kernel) struct Alias {
+    pub row: u32,
+    pub first: u32,
+}
+
+/// What became of the rows whose code wasn't new: one or the other, as [`Duplicates`] says.
+pub(in crate::kernel) struct Repeats {
+    pub runs: Option<Runs>,
+    pub aliases: Vec<Alias>,
+}
+
 /// Indexes the codes. Without [`Runs`] the index gives input rows; with them, the position at which
 /// a code's run starts. `None` if the seed was unlucky, or the estimate of distinct codes too low:
 /// try again with another seed and more `slack`.
@@ -40,21 +54,21 @@ pub(in crate::kernel) async fn build(
     morsels: Vec<Vec<Coded>>,
     duplicates: Duplicates,
     (seed, slack): (u64, usize),
-    workers: usize,
-) -> Result<Option<(Index, Option<Runs>)>> {
+    Resources { workers, spare_bytes }: Resources,
+) -> Result<Option<(Index, Repeats)>> {
     let mixer = Mixer::new(seed);
     let surveys = parallel(workers, morsels.clone(), move |morsel| Survey::of(&morsel, mixer)).await?;
     let survey = surveys.into_iter().fold(Survey::EMPTY, Survey::merge);
     let (range, distinct) = (survey.range(), survey.distinct());
-    if let Some(layout) = DenseLayout::try_new(range, distinct) {
+    if let Some(layout) = DenseLayout::try_new(range, distinct, spare_bytes) {
         let filled = fill(layout, morsels, duplicates, workers).await?;
         return Ok(filled.map(|(rows, runs)| (Index::Dense(Dense { layout, rows }), runs)));
     }
-    let layout = BucketLayout::new(distinct * slack, mixer);
+    let layout = BucketLayout::new(distinct * slack, spare_bytes, mixer);
     Ok(fill(layout, morsels, duplicates, workers).await?.map(|(buckets, runs)| {
         let screened = Screened {
+            bits: Bits::choose(&layout, range, spare_bytes),
             buckets: Buckets { layout, buckets },
-            range,
             screen: Default::default(),
             misses: Default::default(),
             mostly_missing: Default::default(),
@@ -193,7 +207,7 @@ struct Filler<L> {
     saw_duplicate: AtomicBool,
 }
 
-type Filled<L> = (Vec<<L as Layout>::Cell>, Option<Runs>);
+type Filled<L> = (Vec<<L as Layout>::Cell>, Repeats);
 
 async fn fill<L: Layout>(
     layout: L,
@@ -214,7 +228,8 @@ async fn fill<L: Layout>(
     let work = move |(partition, region)| shared.fill_unique(partition, region, duplicates);
     let fitted = parallel(workers, regions.into_iter().enumerate().collect(), work).await?;
     if !filler.saw_duplicate.load(Relaxed) {
-        return Ok(fitted.iter().all(Option::is_some).then(|| (table.freeze(), None)));
+        let aliases: Option<Vec<_>> = fitted.into_iter().collect();
+        return Ok(aliases.map(|aliases| (table.freeze(), Repeats { runs: None, aliases: aliases.concat() })));
     }
     drop(table);
 
@@ -230,10 +245,10 @@ async fn fill<L: Layout>(
         RunTask { partition, first: (position - rows[partition]) as u32, cells, order, ends }
     });
     let fitted = parallel(workers, tasks.collect(), move |task| filler.fill_runs(task)).await?;
-    Ok(fitted
-        .iter()
-        .all(Option::is_some)
-        .then(|| (table.freeze(), Some(Runs { order: order.freeze().into(), ends: ends.freeze() }))))
+    Ok(fitted.iter().all(Option::is_some).then(|| {
+        let runs = Runs { order: order.freeze().into(), ends: ends.freeze() };
+        (table.freeze(), Repeats { runs: Some(runs), aliases: Vec::new() })
+    }))
 }
 
 struct RunTask<Cell> {
@@ -251,22 +266,26 @@ impl<L: Layout> Filler<L> {
     }
 
     /// Calls `visit` with each entry of a partition and its value in the table. `None` if one
-    /// doesn't fit.
+    /// doesn't fit, or `visit` gives up.
     #[inline(always)]
     fn insert(
         &self,
         partition: usize,
         cells: &mut [L::Cell],
-        mut visit: impl FnMut(Entry, &mut u32),
+        mut visit: impl FnMut(Entry, &mut u32) -> Option<()>,
     ) -> Option<()> {
         let (layout, within) = (self.layout, (1 << self.layout.shift()) - 1);
         Simd::detect().run(
             #[inline(always)]
             |simd| {
+                let mut homes = Vec::new();
                 for entries in self.groups(partition) {
-                    for entry in entries {
-                        let home = layout.home(entry.code) as usize & within;
-                        visit(*entry, L::entry(simd, cells, home, entry.code)?);
+                    homes.resize(entries.len(), 0);
+                    for (home, entry) in homes.iter_mut().zip(entries) {
+                        *home = layout.home(entry.code) & within;
+                    }
+                    for (home, entry) in homes.iter().zip(entries) {
+                        visit(*entry, L::entry(simd, cells, *home as usize, entry.code)?)?;
                     }
                 }
                 Some(())
@@ -279,19 +298,23 @@ impl<L: Layout> Filler<L> {
         partition: usize,
         mut region: Region<L::Cell>,
         duplicates: Duplicates,
-    ) -> Option<()> {
+    ) -> Option<Vec<Alias>> {
         if self.saw_duplicate.load(Relaxed) {
             return None;
         }
-        let mut repeated = false;
-        self.insert(partition, region.fill(L::EMPTY), |entry, row| {
-            repeated |= *row != NONE;
-            *row = entry.row;
+        let mut aliases = Vec::new();
+        self.insert(partition, region.fill(L::EMPTY), |entry, first| {
+            if *first == NONE {
+                *first = entry.row;
+            } else if duplicates == Duplicates::Aliases {
+                aliases.push(Alias { row: entry.row, first: *first });
+            } else {
+                self.saw_duplicate.store(true, Relaxed);
+                return None;
+            }
+            Some(())
         })?;
-        if repeated && duplicates == Duplicates::Keep {
-            self.saw_duplicate.store(true, Relaxed);
-        }
-        Some(())
+        Some(aliases)
     }
 
     /// A counting sort of the partition's rows by code.
@@ -313,6 +336,7 @@ impl<L: Layout> Filler<L> {
             }
             cursors[*run as usize] += 1;
             run_of_entry.push(*run);
+            Some(())
         })?;
         let mut start = 0;
         for cursor in &mut cursors {

@@ -14,9 +14,11 @@ pub(super) struct DenseLayout {
 
 impl DenseLayout {
     /// `None` if a hash table would be much smaller.
-    pub fn try_new((least, span): (u64, u64), distinct: usize) -> Option<Self> {
+    pub fn try_new((least, span): (u64, u64), distinct: usize, spare_bytes: usize) -> Option<Self> {
         let distinct = distinct as u64;
-        let affordable = (distinct * 6).max((distinct * 64).min(1 << 18)).min(u64::from(NONE) - 2);
+        let affordable = (distinct * 5)
+            .max((distinct * 64).min(spare_bytes.min(1 << 20) as u64 / 4))
+            .min(u64::from(NONE) - 2);
         (span < affordable).then(|| Self { least, cells: span as usize + 2 })
     }
 }

@@ -8,12 +8,14 @@ mod screen;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use arrow::buffer::BooleanBuffer;
+
 use super::cpu::Simd;
 use buckets::Buckets;
 use dense::Dense;
-use screen::Screen;
+use screen::{Bits, Screen};
 
-pub(super) use build::{Coded, Runs, build};
+pub(super) use build::{Alias, Coded, Repeats, Runs, build};
 
 /// A way to place codes in cells. The cells are cut into partitions of `1 << shift()`, and a code
 /// never leaves the partition of its home cell, so partitions are filled independently.
@@ -44,8 +46,7 @@ pub(super) enum Index {
 /// A hash table that grows a [`Screen`] once enough probes have missed to pay for one.
 pub(super) struct Screened {
     buckets: Buckets,
-    /// The least code, and the distance to the greatest.
-    range: (u64, u64),
+    bits: Bits,
     screen: OnceLock<Screen>,
     misses: AtomicUsize,
     mostly_missing: AtomicBool,
@@ -60,8 +61,8 @@ impl Index {
         }
     }
 
-    /// The positions of the codes that may be present, if ruling out the rest first is worthwhile.
-    pub fn screen(&self, codes: &[u64]) -> Option<Vec<u32>> {
+    /// Which codes may be present, if ruling out the rest first is worthwhile.
+    pub fn screen(&self, codes: &[u64]) -> Option<BooleanBuffer> {
         match self {
             Index::Hashed(hashed) if hashed.mostly_missing.load(Relaxed) => {
                 Some(hashed.screen.get()?.admit(codes))
@@ -79,10 +80,10 @@ impl Index {
         }
         if mostly_missing && hashed.screen.get().is_none() {
             // One caller crosses the line and builds the screen; the others go on without.
-            let price = hashed.buckets.capacity() + 4096;
+            let price = hashed.buckets.layout.capacity() / 2 + 4096;
             let before = hashed.misses.fetch_add(probes - hits, Relaxed);
             if before < price && before + probes - hits >= price {
-                hashed.screen.get_or_init(|| Screen::new(&hashed.buckets, hashed.range));
+                hashed.screen.get_or_init(|| Screen::new(&hashed.buckets, hashed.bits));
             }
         }
     }
@@ -91,14 +92,15 @@ impl Index {
     pub fn bytes(&self) -> usize {
         match self {
             Index::Dense(dense) => dense.bytes(),
-            Index::Hashed(hashed) => hashed.buckets.bytes() + Screen::bytes(&hashed.buckets, hashed.range),
+            Index::Hashed(hashed) => hashed.buckets.bytes() + hashed.bits.words() * size_of::<u64>(),
         }
     }
 }
 
-/// Partitions hold about 256 KB, to be filled in cache, unless that would make over 1,024 of them.
+/// Partitions hold up to 256 KB, to be filled in cache, unless that would make over 1,024 of them.
+/// There is one, or at least eight, so that rounding up to whole partitions wastes little.
 fn partition_shift<Cell>(cells: usize) -> u32 {
     let cached = (super::cpu::CACHED_BYTES / size_of::<Cell>()).ilog2();
     let all = cells.next_power_of_two().ilog2();
-    cached.max(all.saturating_sub(10)).min(all)
+    if all <= cached { all } else { cached.min(all - 4).max(all.saturating_sub(10)) }
 }

@@ -1,0 +1,59 @@
+//! A memory pool that forces joins to spill, and leaves other operators alone.
+
+use std::fmt;
+
+use datafusion::common::Result;
+use datafusion::execution::memory_pool::{GreedyMemoryPool, MemoryLimit, MemoryPool, MemoryReservation};
+
+#[derive(Debug)]
+pub struct JoinPool {
+    joins: GreedyMemoryPool,
+    tells_limit: bool,
+}
+
+impl JoinPool {
+    pub fn new(limit: usize, tells_limit: bool) -> Self {
+        Self { joins: GreedyMemoryPool::new(limit), tells_limit }
+    }
+
+    fn pool(&self, reservation: &MemoryReservation) -> Option<&GreedyMemoryPool> {
+        reservation
+            .consumer()
+            .name()
+            .ends_with("JoinExec")
+            .then_some(&self.joins)
+            .filter(|_| !reservation.consumer().name().starts_with("Cross"))
+    }
+}
+
+impl fmt::Display for JoinPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.joins.fmt(f)
+    }
+}
+
+impl MemoryPool for JoinPool {
+    fn name(&self) -> &str {
+        "joins"
+    }
+
+    fn grow(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.pool(reservation).inspect(|pool| pool.grow(reservation, bytes));
+    }
+
+    fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.pool(reservation).inspect(|pool| pool.shrink(reservation, bytes));
+    }
+
+    fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
+        self.pool(reservation).map_or(Ok(()), |pool| pool.try_grow(reservation, bytes))
+    }
+
+    fn reserved(&self) -> usize {
+        self.joins.reserved()
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        if self.tells_limit { self.joins.memory_limit() } else { MemoryLimit::Unknown }
+    }
+}

@@ -1,0 +1,47 @@
+//! Plans survive datafusion-proto.
+
+use datafusion::physical_plan::collect;
+use datafusion_proto::bytes::{
+    physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
+};
+use datafusion_skewjoin::{SkewJoinCodec, join_reports};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn every_node_survives_a_round_trip() {
+    let ctx = session(TABLES).await;
+    for (hint, node) in [
+        ("BROADCAST(dims)", "BroadcastHashJoinExec"),
+        ("MERGE(dims)", "AdaptiveJoinExec"),
+        ("SKEW('f', 'k', ('x7'))", "ReplicateExec"),
+    ] {
+        let sql = format!(
+            "SELECT /*+ {hint} */ count(*), sum(v) FROM (SELECT 'x' || k AS k, v FROM facts) f LEFT JOIN dims ON f.k = 'x' || dims.k AND v > dims.k % 50"
+        );
+        let original = run(&ctx, &sql).await;
+        assert_contains(&original.text(), node);
+        let bytes =
+            physical_plan_to_bytes_with_extension_codec(plan(&ctx, &sql).await, &SkewJoinCodec).unwrap();
+        let plan =
+            physical_plan_from_bytes_with_extension_codec(&bytes, &ctx.task_ctx(), &SkewJoinCodec).unwrap();
+        assert_eq!(render(&collect(plan.clone(), ctx.task_ctx()).await.unwrap()), original.rows());
+        assert_eq!(
+            (join_reports(&plan)[0].strategy, plan.name()),
+            (original.join().strategy, "HintNotesExec")
+        );
+    }
+}
+
+#[tokio::test]
+async fn another_version_is_a_clear_error() {
+    let ctx = session(TABLES).await;
+    let plan = plan(&ctx, "SELECT count(*) FROM tiny a JOIN tiny b ON a.k = b.k").await;
+    let mut bytes = physical_plan_to_bytes_with_extension_codec(plan, &SkewJoinCodec).unwrap().to_vec();
+    let tag = b"datafusion-skewjoin ";
+    let version = bytes.windows(tag.len()).position(|window| window == tag).unwrap() + tag.len();
+    bytes[version] = b'X';
+    let error =
+        physical_plan_from_bytes_with_extension_codec(&bytes, &ctx.task_ctx(), &SkewJoinCodec).unwrap_err();
+    assert_contains(&error.to_string(), "run the same version on both ends");
+}
