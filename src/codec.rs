@@ -18,7 +18,9 @@ use datafusion_proto::protobuf::{PhysicalExprNode, PhysicalPlanNode};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::adaptive::{AdaptiveJoinExec, BroadcastHashJoinExec, Join, Policy, ShuffleJoinExec, as_join};
+use crate::adaptive::{
+    AdaptiveJoinExec, BroadcastHashJoinExec, Join, KeyFilterExec, Policy, ShuffleJoinExec, as_join,
+};
 use crate::rules::HintNotesExec;
 use crate::salt::{ReplicateExec, SaltExec, SaltLayout};
 use crate::side::Side;
@@ -63,6 +65,8 @@ enum Node {
     Salt(Side, SaltLayout),
     Replicate(Side, SaltLayout),
     Notes(Vec<String>),
+    /// It decodes to its input: a join and its filters don't stay connected.
+    KeyFilter,
 }
 
 fn external(error: impl std::error::Error + Send + Sync + 'static) -> DataFusionError {
@@ -100,6 +104,8 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
             Node::Replicate(replicate.side, SaltLayout::clone(&replicate.layout))
         } else if let Some(notes) = plan.downcast_ref::<HintNotesExec>() {
             Node::Notes(notes.notes().to_vec())
+        } else if plan.is::<KeyFilterExec>() {
+            Node::KeyFilter
         } else {
             return not_impl_err!("{} is not a node of datafusion-skewjoin", plan.name());
         };
@@ -129,7 +135,8 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
             let builder = definition.downcast_ref::<HashJoinExec>().ok_or_else(missing)?.builder();
             Ok(Join::new(builder.recompute_properties().with_new_children(inputs.to_vec())?.build()?, policy))
         };
-        let input = || take_function_args("a salting node", inputs).map(|[input]| Arc::clone(input));
+        let input =
+            || take_function_args("a datafusion-skewjoin node", inputs).map(|[input]| Arc::clone(input));
         Ok(match serde_json::from_str(&envelope.node).map_err(external)? {
             Node::Broadcast(policy) => Arc::new(BroadcastHashJoinExec::from_join(join(policy)?)),
             Node::Adaptive(policy) => Arc::new(AdaptiveJoinExec::from_join(join(policy)?)),
@@ -144,6 +151,7 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
             Node::Replicate(side, layout) => {
                 Arc::new(ReplicateExec::new(input()?, side, Vec::new(), Arc::new(layout)))
             }
+            Node::KeyFilter => input()?,
             Node::Notes(notes) => Arc::new(HintNotesExec::new(input()?, notes)),
         })
     }

@@ -20,7 +20,7 @@ mod size;
 #[cfg(feature = "sql")]
 mod sql;
 
-pub use adaptive::{AdaptiveJoinExec, BroadcastHashJoinExec, JoinExec, ShuffleJoinExec, kind};
+pub use adaptive::{AdaptiveJoinExec, BroadcastHashJoinExec, JoinExec, KeyFilterExec, ShuffleJoinExec, kind};
 #[cfg(feature = "proto")]
 pub use codec::SkewJoinCodec;
 pub use config::{SkewJoinConfig, Threshold};
@@ -29,7 +29,9 @@ pub use diagnose::{diagnose, join_reports};
 pub use distributed::SkewJoinClusterExt;
 pub use hint::{JoinHint, broadcast, hint};
 pub use report::{HotKey, InputReport, JoinReport, PartitionReport, SaltingReport, Strategy, TaskReport};
-pub use rules::{ApplyJoinHints, HintNotesExec, PlanAdaptiveJoin, SelectBroadcastJoin, SplitSkewedJoin};
+pub use rules::{
+    ApplyJoinHints, HintNotesExec, PlaceKeyFilters, PlanAdaptiveJoin, SelectBroadcastJoin, SplitSkewedJoin,
+};
 pub use salt::{KeyProfile, ReplicateExec, SaltExec, SaltingExec, step};
 pub use session::{SkewJoinContext, SkewJoinExt};
 pub use side::{PerSide, Side};

@@ -13,8 +13,8 @@ use datafusion::prelude::SessionContext;
 
 use crate::config::SkewJoinConfig;
 use crate::rules::{
-    ApplyJoinHints, LowerMarkers, PlanAdaptiveJoin, RaiseMarkers, RewriteNotIn, SelectBroadcastJoin,
-    SplitSkewedJoin,
+    ApplyJoinHints, LowerMarkers, PlaceKeyFilters, PlanAdaptiveJoin, RaiseMarkers, RewriteNotIn,
+    SelectBroadcastJoin, SplitSkewedJoin,
 };
 use crate::salt::{DeclaredKeys, KeyProfile, KnownKeys, sample};
 
@@ -46,6 +46,8 @@ impl SkewJoinExt for SessionStateBuilder {
             Arc::new(SplitSkewedJoin),
             Arc::new(PlanAdaptiveJoin),
         ];
+        let last_pushdown = position("FilterPushdown(Post)").filter(|pushdown| *pushdown >= at);
+        last_pushdown.inspect(|at| rules.insert(*at, Arc::new(PlaceKeyFilters)));
         rules.splice(at..at, ours);
         let rules = &mut self.optimizer().get_or_insert_default().rules;
         rules.insert(0, Arc::new(RaiseMarkers));

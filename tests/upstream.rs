@@ -1,29 +1,30 @@
 //! Runs DataFusion's own sqllogictest files, from the datafusion-sqllogictest crate, with the
-//! extension installed. By default only the files with joins; with `SKEWJOIN_SLT=all`, every file;
+//! extension installed. By default only the queries with joins; with `SKEWJOIN_SLT=all`, every file;
 //! with any other value, the files whose path contains it.
 //!
 //! It is a binary of its own because the files need a working directory of their own.
 
 #[path = "common/join_pool.rs"]
 mod join_pool;
+#[path = "../src/bin/skewjoin/same_rows.rs"]
+mod same_rows;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use arrow::array::RecordBatch;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::physical_plan::collect;
 use datafusion::prelude::SessionContext;
-use datafusion::sql::sqlparser::ast::Statement;
-use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::parser::Parser;
-use datafusion_skewjoin::SkewJoinExt;
+use datafusion_skewjoin::{SkewJoinExt, join_reports};
 use datafusion_sqllogictest::{
-    DataFusion, TestContext, df_value_validator, read_dir_recursive, setup_scratch_dir, value_normalizer,
+    DFColumnType, DFOutput, DFSqlLogicTestError, TestContext, convert_batches, convert_schema_to_types,
+    df_value_validator, is_spark_path, read_dir_recursive, setup_scratch_dir, value_normalizer,
 };
 use futures::FutureExt;
-use indicatif::ProgressBar;
-use sqllogictest::{Normalizer, Record, Runner, parse_file, strict_column_validator};
+use sqllogictest::{AsyncDB, DBOutput, Record, Runner, parse_file, strict_column_validator};
 
 use join_pool::JoinPool;
 
@@ -47,12 +48,53 @@ const MODES: [Mode; 5] = [
     Mode { name: "spilling", settings: &[], spills: true },
 ];
 
+/// The suite expects stock DataFusion's answer here, and says in a comment that it is wrong.
+/// `not_in::every_shape_gives_the_standard_answer` covers the shape.
+const EXPECTS_A_WRONG_ANSWER: &str = "WHERE id NOT IN (SELECT id FROM inner_table_no_null)\n   OR id NOT IN";
+
 #[derive(Default, Debug)]
 struct Counts {
     run: usize,
+    /// Of those: right, but in another order or with other rows where the query leaves the choice.
+    equivalent: usize,
     failed: usize,
     skipped_plans_and_settings: usize,
     skipped_failing_on_stock: usize,
+    skipped_wrong_expectation: usize,
+}
+
+/// What the last query gave, and whether it had a join.
+type Last = Arc<Mutex<Option<(Vec<RecordBatch>, bool)>>>;
+
+struct Database {
+    ctx: SessionContext,
+    spark: bool,
+    last: Last,
+}
+
+#[async_trait::async_trait]
+impl AsyncDB for Database {
+    type Error = DFSqlLogicTestError;
+    type ColumnType = DFColumnType;
+
+    async fn run(&mut self, sql: &str) -> Result<DFOutput, DFSqlLogicTestError> {
+        let query = self.ctx.sql(sql).await?;
+        let context = Arc::new(query.task_ctx());
+        let plan = query.create_physical_plan().await?;
+        let batches = collect(Arc::clone(&plan), context).await?;
+        *self.last.lock().unwrap() = Some((batches.clone(), !join_reports(&plan).is_empty()));
+        let (types, rows) = (
+            convert_schema_to_types(plan.schema().fields()),
+            convert_batches(&plan.schema(), batches, self.spark)?,
+        );
+        Ok(if types.is_empty() && rows.is_empty() {
+            DBOutput::StatementComplete(0)
+        } else {
+            DBOutput::Rows { types, rows }
+        })
+    }
+
+    async fn shutdown(&mut self) {}
 }
 
 fn crate_directory() -> PathBuf {
@@ -93,16 +135,26 @@ fn is_plan_or_settings(sql: &str) -> bool {
         || sql.contains("df_settings")
 }
 
-fn gives_an_order(sql: &str) -> bool {
-    let statements = Parser::parse_sql(&GenericDialect, sql).unwrap_or_default();
-    !matches!(&statements[..], [Statement::Query(query)] if query.order_by.is_none())
+fn set(ctx: &SessionContext, key: &str, value: &str) {
+    ctx.state_ref().write().config_mut().options_mut().set(key, value).unwrap();
 }
 
-fn same_in_any_order(normalizer: Normalizer, actual: &[Vec<String>], expected: &[String]) -> bool {
-    let (mut rows, mut lines) = (actual.to_vec(), expected.to_vec());
-    rows.sort_by_key(|row| row.join(" ").trim_end().to_owned());
-    lines.sort_by_key(normalizer);
-    df_value_validator(normalizer, actual, expected) || df_value_validator(normalizer, &rows, &lines)
+/// The same session with DataFusion's own joins.
+fn as_stock(ctx: &SessionContext) -> SessionContext {
+    let stock = SessionContext::new_with_state(ctx.state());
+    set(&stock, "skewjoin.enabled", "false");
+    stock
+}
+
+/// Whether `rows` differ from stock's, which are the expected ones, only as the query allows.
+async fn is_equivalent(
+    ctx: &SessionContext,
+    sql: &str,
+    rows: &[RecordBatch],
+) -> datafusion::common::Result<bool> {
+    let stock = as_stock(ctx);
+    set(&stock, "datafusion.optimizer.prefer_hash_join", "true");
+    same_rows::same_rows(&stock, sql, &stock.sql(sql).await?.collect().await?, rows).await
 }
 
 fn install(ctx: &SessionContext, mode: &Mode) {
@@ -117,15 +169,17 @@ fn install(ctx: &SessionContext, mode: &Mode) {
     }
 }
 
-/// Returns the numbers of the records that failed. `mode` is `None` for stock DataFusion.
-async fn run_file(
-    path: &Path,
-    mode: Option<&Mode>,
-    stock_failures: &HashSet<usize>,
-    counts: &mut Counts,
-) -> HashSet<usize> {
+/// The records of a file that later runs pass over, by number.
+#[derive(Default)]
+struct Known {
+    failing_on_stock: HashSet<usize>,
+    /// Queries that no mode can affect; only the short run leaves them out.
+    without_joins: HashSet<usize>,
+}
+
+/// `mode` is `None` for stock DataFusion, whose run fills in `known`.
+async fn run_file(path: &Path, mode: Option<&Mode>, known: &mut Known, counts: &mut Counts) {
     let relative = path.strip_prefix("test_files").unwrap();
-    let mut failures = HashSet::new();
     // Setting up panics where a file needs data that the crate lacks.
     let context =
         std::panic::AssertUnwindSafe(TestContext::try_new_for_test_file(relative)).catch_unwind().await;
@@ -133,43 +187,76 @@ async fn run_file(
     let ctx = context.session_ctx();
     mode.inspect(|mode| install(ctx, mode));
     setup_scratch_dir(relative).unwrap();
+    let last = Last::default();
     let mut runner = Runner::new(|| async {
-        Ok(DataFusion::new(ctx.clone(), relative.to_owned(), ProgressBar::hidden()))
+        Ok(Database { ctx: ctx.clone(), spark: is_spark_path(relative), last: Arc::clone(&last) })
     });
+    runner.with_validator(df_value_validator);
     runner.add_label("Datafusion");
     runner.with_column_validator(strict_column_validator);
     runner.with_normalizer(value_normalizer);
     for (number, record) in parse_file(path).unwrap().into_iter().enumerate() {
         let sql = match &record {
             Record::Halt { .. } => break,
-            Record::Query { sql, .. } | Record::Statement { sql, .. } => sql,
+            Record::Query { sql, .. } | Record::Statement { sql, .. } => sql.clone(),
             _ => {
                 runner.run_async(record).await.unwrap();
                 continue;
             }
         };
-        if is_plan_or_settings(sql) {
+        if is_plan_or_settings(&sql) {
             counts.skipped_plans_and_settings += 1;
             continue;
         }
-        // Again for each record, since the files set options too.
-        for (key, value) in mode.map_or(&[][..], |mode| mode.settings) {
-            ctx.state_ref().write().config_mut().options_mut().set(key, value).unwrap();
-        }
-        runner.with_validator(if gives_an_order(sql) { df_value_validator } else { same_in_any_order });
-        let outcome = runner.run_async(record).await;
-        if stock_failures.contains(&number) {
-            counts.skipped_failing_on_stock += 1;
+        if sql.contains(EXPECTS_A_WRONG_ANSWER) {
+            counts.skipped_wrong_expectation += 1;
             continue;
         }
-        counts.run += 1;
-        if let Err(error) = outcome {
-            failures.insert(number);
-            counts.failed += 1;
-            mode.inspect(|mode| println!("FAILED ({}): {}", mode.name, error.display(false)));
+        if known.without_joins.contains(&number) {
+            continue;
+        }
+        // Again for each record, since the files set options too.
+        mode.iter().flat_map(|mode| mode.settings).for_each(|(key, value)| set(ctx, key, value));
+        let outcome = runner.run_async(record).await;
+        let last = last.lock().unwrap().take();
+        let is_select =
+            ["select", "with"].iter().any(|start| sql.trim_start().to_lowercase().starts_with(start));
+        let Some(mode) = mode else {
+            known.failing_on_stock.extend(outcome.is_err().then_some(number));
+            known.without_joins.extend(
+                (is_select
+                    && !sql.to_lowercase().contains(" into ")
+                    && last.is_some_and(|(_, joins)| !joins))
+                .then_some(number),
+            );
+            continue;
+        };
+        match (outcome, last) {
+            _ if known.failing_on_stock.contains(&number) => counts.skipped_failing_on_stock += 1,
+            (Ok(_), _) => counts.run += 1,
+            (Err(_), Some((rows, _)))
+                if is_select && is_equivalent(ctx, &sql, &rows).await.unwrap_or(false) =>
+            {
+                counts.run += 1;
+                counts.equivalent += 1;
+            }
+            // The mode's own DataFusion settings can make a query fail.
+            (Err(error), None)
+                if is_select
+                    && error.to_string().contains("SanityCheckPlan")
+                    && async { as_stock(ctx).sql(&sql).await?.create_physical_plan().await }
+                        .await
+                        .is_err() =>
+            {
+                counts.skipped_failing_on_stock += 1;
+            }
+            (Err(error), _) => {
+                counts.run += 1;
+                counts.failed += 1;
+                println!("FAILED ({}): {}", mode.name, error.display(false));
+            }
         }
     }
-    failures
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -190,9 +277,11 @@ async fn datafusions_own_suite_passes() {
     files.sort();
     let mut counts: [Counts; MODES.len()] = Default::default();
     for file in &files {
-        let stock_failures = run_file(file, None, &HashSet::new(), &mut Counts::default()).await;
+        let mut known = Known::default();
+        run_file(file, None, &mut known, &mut Counts::default()).await;
+        known.without_joins.retain(|_| filter.is_none());
         for (mode, counts) in MODES.iter().zip(&mut counts) {
-            run_file(file, Some(mode), &stock_failures, counts).await;
+            run_file(file, Some(mode), &mut known, counts).await;
         }
     }
     for (mode, counts) in MODES.iter().zip(&counts) {

@@ -141,7 +141,7 @@ impl Director {
                     memory.absorb(held);
                     let summary = self.filters.summarize(&self.spec, side, &batches)?;
                     let stage = self.build(self.emit, (side, batches), memory, None).await?;
-                    self.filters.publish(summary, &stage, self.context.session_config().options())?;
+                    self.filters.publish(summary, &stage)?;
                     return Ok(Prepared::Broadcast(stage, probe));
                 }
                 Next::Partitioned(side, reason) => {

@@ -5,13 +5,13 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, Schema};
-use datafusion::common::config::ConfigOptions;
 use datafusion::common::{HashSet, Result, ScalarValue};
 use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
 use datafusion::logical_expr::{Accumulator, ColumnarValue, Operator};
 use datafusion::physical_expr::expressions::{BinaryExpr, DynamicFilterPhysicalExpr, in_list, lit};
-use datafusion::physical_expr::{PhysicalExpr, PhysicalExprRef, conjunction};
+use datafusion::physical_expr::{PhysicalExpr, PhysicalExprRef, conjunction, split_conjunction};
 use datafusion::physical_expr_common::utils::evaluate_expressions_to_arrays;
 
 use super::director::Stage;
@@ -93,16 +93,9 @@ impl DynamicFilters {
         Ok(Some(Summary { probe, keys: spec.keys[probe].clone(), conditions }))
     }
 
-    pub fn publish(
-        &self,
-        summary: Option<Summary>,
-        stage: &Arc<Stage>,
-        options: &ConfigOptions,
-    ) -> Result<()> {
+    pub fn publish(&self, summary: Option<Summary>, stage: &Arc<Stage>) -> Result<()> {
         let Some(Summary { probe, keys, mut conditions }) = summary else { return Ok(()) };
-        if options.execution.parquet.pushdown_filters {
-            conditions.push(Arc::new(InTable { keys, stage: Arc::downgrade(stage) }));
-        }
+        conditions.push(Arc::new(InTable { keys, stage: Arc::downgrade(stage) }));
         self.0[probe].as_ref().map_or(Ok(()), |filter| filter.update(conjunction(conditions)))
     }
 }
@@ -143,10 +136,27 @@ fn list(key: &PhysicalExprRef, schema: &Schema, chunks: &[&ArrayRef]) -> Result<
 }
 
 /// True for the rows whose key is in a table, and for all rows once the table is gone.
-#[derive(Debug)]
-struct InTable {
+#[derive(Debug, Clone)]
+pub(super) struct InTable {
     keys: Vec<PhysicalExprRef>,
     stage: Weak<Stage>,
+}
+
+impl InTable {
+    /// The table behind a dynamic filter, once a join of ours has published it.
+    pub fn of(filter: &PhysicalExprRef) -> Result<Option<Self>> {
+        let Some(filter) = filter.downcast_ref::<DynamicFilterPhysicalExpr>() else { return Ok(None) };
+        Ok(split_conjunction(&filter.current()?).into_iter().find_map(|part| part.downcast_ref().cloned()))
+    }
+
+    pub fn keys(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        evaluate_expressions_to_arrays(&self.keys, batch)
+    }
+
+    /// `None` once the table is gone.
+    pub fn contains(&self, keys: &[ArrayRef]) -> Result<Option<BooleanBuffer>> {
+        self.stage.upgrade().map(|stage| stage.prober.contains(keys)).transpose()
+    }
 }
 
 impl PartialEq for InTable {
@@ -180,9 +190,10 @@ impl PhysicalExpr for InTable {
     }
 
     fn evaluate(&self, batch: &RecordBatch) -> Result<ColumnarValue> {
-        let Some(stage) = self.stage.upgrade() else { return Ok(ScalarValue::from(true).into()) };
-        let found = stage.prober.contains(&evaluate_expressions_to_arrays(&self.keys, batch)?)?;
-        Ok(ColumnarValue::Array(Arc::new(BooleanArray::new(found, None))))
+        Ok(match self.contains(&self.keys(batch)?)? {
+            Some(found) => ColumnarValue::Array(Arc::new(BooleanArray::new(found, None))),
+            None => ScalarValue::from(true).into(),
+        })
     }
 
     fn children(&self) -> Vec<&PhysicalExprRef> {

@@ -9,11 +9,10 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, Statistics, not_impl_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
 use datafusion::physical_expr::{Distribution, Partitioning, PhysicalExprRef};
 use datafusion::physical_plan::execution_plan::{EmissionType, SchedulingType};
 use datafusion::physical_plan::filter_pushdown::{
-    ChildPushdownResult, FilterDescription, FilterPushdownPhase, FilterPushdownPropagation, PushedDown,
+    ChildPushdownResult, FilterDescription, FilterPushdownPhase, FilterPushdownPropagation,
 };
 use datafusion::physical_plan::joins::utils::build_join_schema;
 use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder};
@@ -368,25 +367,10 @@ impl<K: Kind> ExecutionPlan for JoinExec<K> {
         result: ChildPushdownResult,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Arc<dyn ExecutionPlan>>> {
-        let mut filters = self.join.filters.clone();
-        let mut placed = false;
-        for (side, own) in Side::BOTH.into_iter().zip(&result.self_filters) {
-            // A scan that only prunes by a filter answers `No`, so ask who holds it.
-            let own = own.first().filter(|own| {
-                matches!(own.discriminant, PushedDown::Yes)
-                    || super::pushdown::is_held(self.join.child(side), &own.predicate)
-            });
-            if let Some(filter) = own.and_then(|own| {
-                Arc::downcast::<DynamicFilterPhysicalExpr>(Arc::clone(&own.predicate) as _).ok()
-            }) {
-                filters.0[side] = Some(filter);
-                placed = true;
-            }
-        }
-        let propagation = FilterPushdownPropagation::if_any(result);
-        Ok(match placed {
-            true => propagation.with_updated_node(self.rebuild(Arc::clone(&self.join.definition), filters)),
-            false => propagation,
+        let propagation = FilterPushdownPropagation::if_any(result.clone());
+        Ok(match self.join.adopt_filters(&result.self_filters)? {
+            Some((definition, filters)) => propagation.with_updated_node(self.rebuild(definition, filters)),
+            None => propagation,
         })
     }
 }

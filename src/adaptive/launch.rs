@@ -179,7 +179,11 @@ fn start(
 }
 
 /// Merges small batches, stops at the fetch limit, and counts the output.
-fn deliver(mut rows: Batches, mut coalescer: LimitedBatchCoalescer, metrics: BaselineMetrics) -> Batches {
+pub(super) fn deliver(
+    mut rows: Batches,
+    mut coalescer: LimitedBatchCoalescer,
+    metrics: BaselineMetrics,
+) -> Batches {
     let output = async_try_stream(|mut emitter| async move {
         while let Some(batch) = rows.next().await {
             if coalescer.push_batch(batch?)? == PushBatchStatus::LimitReached {

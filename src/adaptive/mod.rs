@@ -10,6 +10,7 @@ mod display;
 mod dynamic_filter;
 mod exec;
 mod input;
+mod key_filter;
 mod launch;
 mod memory;
 mod not_in;
@@ -29,5 +30,6 @@ use std::sync::Mutex as BoardMutex;
 
 pub use exec::{AdaptiveJoinExec, BroadcastHashJoinExec, JoinExec, ShuffleJoinExec, kind};
 pub(crate) use exec::{Join, as_join, supported};
+pub use key_filter::KeyFilterExec;
 pub(crate) use policy::{Algorithm, Estimate, Policy};
-pub(crate) use shuffle::{as_sort_merge, shuffle_join};
+pub(crate) use shuffle::{as_sort_merge, can_sort_merge, shuffle_join};

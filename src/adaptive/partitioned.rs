@@ -102,7 +102,8 @@ impl Director {
 
         // Every bucket of both sides holds a file open, in every partition of a shuffled join.
         let most = if self.pinned { 8 } else { 96 };
-        let fan_out = (expected.saturating_mul(2) / ceiling().max(1)).clamp(4, most);
+        // Buckets well below the ceiling make up for a low estimate, and their tables stay in cache.
+        let fan_out = (expected.saturating_mul(6) / ceiling().max(1)).clamp(4, most);
         let rows = SAMPLE_BATCHES * self.batch_size();
         probe_input.read(move |size| size.rows >= rows).await?;
         let sample = probe_input.peek(SAMPLE_BATCHES);

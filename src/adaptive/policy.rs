@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use datafusion::common::config::ConfigOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::config::SkewJoinConfig;
@@ -53,6 +54,7 @@ pub(crate) struct Policy {
     pub forced: bool,
     /// Output partitions, unless the join is pinned to those of its inputs.
     pub partitions: usize,
+    pub batch_size: usize,
     /// What is known beforehand about each side's keys.
     #[serde(skip)]
     pub known: PerSide<KeyProfile>,
@@ -60,30 +62,31 @@ pub(crate) struct Policy {
     pub salting: Option<Salting>,
 }
 
+/// The side that is likely the smaller; the left if there is no telling.
+pub(super) fn smaller_side(estimates: PerSide<Estimate>, config: &SkewJoinConfig) -> Side {
+    let weights = estimates.map(|estimate| estimate.size.map(Size::weight));
+    match (weights.left, weights.right) {
+        (Some(left), Some(right)) if right < left => Side::Right,
+        (None, Some(right)) if right <= config.broadcast_threshold.bytes().unwrap_or(0) => Side::Right,
+        _ => Side::Left,
+    }
+}
+
 impl Policy {
     /// A join that may become a broadcast of either side, as far as the settings allow.
-    pub fn new(
-        config: &SkewJoinConfig,
-        algorithm: Algorithm,
-        estimates: PerSide<Estimate>,
-        partitions: usize,
-    ) -> Self {
-        let weights = estimates.map(|estimate| estimate.size.map(Size::weight));
-        let first = match (weights.left, weights.right) {
-            (Some(left), Some(right)) if right < left => Side::Right,
-            (None, Some(right)) if right <= config.broadcast_threshold.bytes().unwrap_or(0) => Side::Right,
-            _ => Side::Left,
-        };
+    pub fn new(options: &ConfigOptions, algorithm: Algorithm, estimates: PerSide<Estimate>) -> Self {
+        let config = SkewJoinConfig::of(options);
         Self {
             config: Arc::new(config.clone()),
             algorithm,
             estimates,
-            first,
+            first: smaller_side(estimates, config),
             limits: PerSide::from_fn(|_| config.switch_limit()),
             shuffle_build: None,
             hint: None,
             forced: false,
-            partitions,
+            partitions: options.execution.target_partitions,
+            batch_size: options.execution.batch_size.get(),
             known: PerSide::default(),
             salting: None,
         }

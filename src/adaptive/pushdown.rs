@@ -6,22 +6,27 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{NullEquality, Result};
 use datafusion::physical_expr::PhysicalExprRef;
-use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr, lit};
+use datafusion::physical_expr::expressions::{CastExpr, Column, DynamicFilterPhysicalExpr, lit};
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::filter_pushdown::{
-    ChildFilterDescription, FilterDescription, FilterPushdownPhase,
+    ChildFilterDescription, FilterDescription, FilterPushdownPhase, PushedDownPredicate,
 };
+use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 
+use super::dynamic_filter::DynamicFilters;
 use super::exec::{Join, as_join};
+use super::key_filter::KeyFilterExec;
 use crate::columns::replace_columns;
 use crate::kernel::{Emit, JoinSpec};
-use crate::side::Side;
+use crate::side::{PerSide, Side};
 
 impl Join {
     pub(super) fn gather_filters(
@@ -43,7 +48,7 @@ impl Join {
                 let filter =
                     if open { move_to(side, filter, &spec, dynamic && !emit.preserves(side))? } else { None };
                 moved.push(
-                    filter.filter(|filter| names_are_unique(child, &names(std::slice::from_ref(filter)))),
+                    filter.filter(|filter| travels_safely(child, &names(std::slice::from_ref(filter)))),
                 );
             }
             let mut filters = describe(moved, child)?;
@@ -54,7 +59,9 @@ impl Join {
                 && self.filters.0[side].is_none()
                 && self.may_probe(side)
                 && !emit.preserves(side);
-            if wanted && names_are_unique(child, &names(&spec.keys[side])) {
+            // A computed key could fail on a row that would never have reached the join.
+            let plain = spec.keys[side].iter().all(|key| cannot_fail(key, &spec.inputs[side]));
+            if wanted && plain && travels_safely(child, &names(&spec.keys[side])) {
                 filters = filters.with_self_filter(Arc::new(DynamicFilterPhysicalExpr::new(
                     spec.keys[side].clone(),
                     lit(true),
@@ -63,6 +70,32 @@ impl Join {
             description = description.with_child(filters);
         }
         Ok(description)
+    }
+
+    /// The definition and the filters of the join once it knows which of its own filters, one a
+    /// side at most, were taken up beneath it. `None` if it offered none.
+    pub(super) fn adopt_filters(
+        &self,
+        offered: &[Vec<PushedDownPredicate>],
+    ) -> Result<Option<(Arc<HashJoinExec>, DynamicFilters)>> {
+        if offered.iter().all(Vec::is_empty) {
+            return Ok(None);
+        }
+        let mut filters = self.filters.clone();
+        let mut children = PerSide::from_fn(|side| Arc::clone(self.child(side)));
+        for (side, offered) in Side::BOTH.into_iter().zip(offered) {
+            let Some(PushedDownPredicate { predicate, .. }) = offered.first() else { continue };
+            if let Some(key_filter) = children[side].downcast_ref::<KeyFilterExec>() {
+                children[side] = key_filter.beneath(predicate);
+            }
+            // A scan that only prunes by a filter says that it didn't take it, so look for ourselves.
+            if is_held(&children[side], predicate) {
+                filters.0[side] = Arc::downcast(Arc::clone(predicate) as _).ok();
+            }
+        }
+        let definition =
+            self.definition.builder().with_new_children(vec![children.left, children.right])?.build()?;
+        Ok(Some((Arc::new(definition), filters)))
     }
 
     /// Whether the other side is at all likely to be broadcast. Even an empty filter costs a scan
@@ -108,13 +141,25 @@ fn describe(
     ChildFilterDescription::from_child(&filters, child)
 }
 
+/// A column, or one cast to a wider type.
+fn cannot_fail(key: &PhysicalExprRef, schema: &Schema) -> bool {
+    match key.downcast_ref::<CastExpr>() {
+        Some(cast) => {
+            cast.expr().data_type(schema).is_ok_and(|from| cast.is_bigger_cast(&from))
+                && cannot_fail(cast.expr(), schema)
+        }
+        None => key.is::<Column>(),
+    }
+}
+
 fn names(exprs: &[PhysicalExprRef]) -> HashSet<String> {
     exprs.iter().flat_map(collect_columns).map(|column| column.name().to_owned()).collect()
 }
 
-/// Whether a filter on these columns would meet each name at most once in every schema on its way
-/// down, as far as the next join of ours, which checks for itself.
-fn names_are_unique(plan: &Arc<dyn ExecutionPlan>, wanted: &HashSet<String>) -> bool {
+/// Whether a filter on these columns keeps its meaning all the way down to the next join of ours,
+/// which checks for itself. It doesn't where a name occurs twice, past a limit, or past a group key
+/// that is named after a column but computed from it.
+fn travels_safely(plan: &Arc<dyn ExecutionPlan>, wanted: &HashSet<String>) -> bool {
     let schema = plan.schema();
     let present: Vec<&String> =
         schema.fields().iter().map(|field| field.name()).filter(|name| wanted.contains(*name)).collect();
@@ -124,15 +169,24 @@ fn names_are_unique(plan: &Arc<dyn ExecutionPlan>, wanted: &HashSet<String>) -> 
     if present.is_empty() || as_join(plan.as_ref()).is_some() {
         return true;
     }
+    let is_computed = |(key, name): &(PhysicalExprRef, String)| {
+        wanted.contains(name) && key.downcast_ref::<Column>().is_none_or(|column| column.name() != name)
+    };
+    let regroups = plan
+        .downcast_ref::<AggregateExec>()
+        .is_some_and(|aggregate| aggregate.group_expr().expr().iter().any(is_computed));
+    if regroups || plan.fetch().is_some() {
+        return false;
+    }
     let renamed = plan.downcast_ref::<ProjectionExec>().map(|projection| {
         let used = projection.expr().iter().filter(|expr| wanted.contains(&expr.alias));
         names(&used.map(|expr| Arc::clone(&expr.expr)).collect::<Vec<_>>())
     });
-    plan.children().into_iter().all(|child| names_are_unique(child, renamed.as_ref().unwrap_or(wanted)))
+    plan.children().into_iter().all(|child| travels_safely(child, renamed.as_ref().unwrap_or(wanted)))
 }
 
 /// Whether some node of `plan` has taken up this dynamic filter.
-pub(super) fn is_held(plan: &Arc<dyn ExecutionPlan>, filter: &PhysicalExprRef) -> bool {
+fn is_held(plan: &Arc<dyn ExecutionPlan>, filter: &PhysicalExprRef) -> bool {
     let holds = |node: &Arc<dyn ExecutionPlan>| {
         let mut found = false;
         node.apply_expressions(&mut |expr| {

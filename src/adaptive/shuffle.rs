@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use arrow::array::new_null_array;
 use arrow::compute::SortOptions;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
+use datafusion::physical_expr::{LexOrdering, PhysicalExprRef, PhysicalSortExpr};
 use datafusion::physical_plan::coop::make_cooperative;
+use datafusion::physical_plan::joins::utils::compare_join_arrays;
 use datafusion::physical_plan::joins::{HashJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, SplitMetrics};
 use datafusion::physical_plan::projection::ProjectionExec;
@@ -23,9 +25,10 @@ use parking_lot::Mutex;
 use super::director::Director;
 use super::exec::{Join, ShuffleJoinExec};
 use super::input::Input;
-use super::policy::{Estimate, Policy};
+use super::policy::{Estimate, Policy, smaller_side};
 use super::stats::{Stats, costs};
 use super::store::Batches;
+use crate::kernel::Emit;
 use crate::report::Strategy;
 use crate::salt::{SaltLayout, Salting, salted_join};
 use crate::side::{PerSide, Side};
@@ -46,7 +49,7 @@ fn shuffle_with_stats(
 ) -> Result<(Arc<dyn ExecutionPlan>, Arc<Stats>)> {
     let policy = Policy { salting: Some(layout.salting.clone()), ..policy.clone() };
     let mut stats = Arc::default();
-    let plan = salted_join(join, layout, policy.partitions, |join| {
+    let plan = salted_join(join, layout, policy.partitions, policy.batch_size, |join| {
         let join = Join::new(join, policy);
         stats = Arc::clone(&join.stats);
         Ok(Arc::new(ShuffleJoinExec::from_join(join)))
@@ -74,8 +77,7 @@ impl Director {
                         policy.estimates[side] = Estimate { size: Some(seen.size), exact: true };
                     }
                 }
-                policy.first =
-                    Policy::new(&policy.config, policy.algorithm, policy.estimates, policy.partitions).first;
+                policy.first = smaller_side(policy.estimates, &policy.config);
                 let profiles = PerSide::try_from_fn(|side| self.stats.sketches[side].lock().profile())?;
                 SaltLayout::choose(&self.join, profiles, &policy.config, policy.partitions)?
             }
@@ -122,6 +124,15 @@ pub(super) fn sort_merge(
         Ok(TreeNodeRecursion::Continue)
     })?;
     Ok(rows.boxed())
+}
+
+/// DataFusion's sort-merge semi, anti and mark joins compare only some types of key.
+pub(crate) fn can_sort_merge(join: &HashJoinExec) -> bool {
+    let compares = |key: &PhysicalExprRef| {
+        let values = [new_null_array(&key.data_type(&join.left().schema())?, 1)];
+        compare_join_arrays(&values, 0, &values, 0, &[SortOptions::default()], join.null_equality())
+    };
+    Emit::of(*join.join_type()).pairs || join.on().iter().all(|(key, _)| compares(key).is_ok())
 }
 
 /// The same join as DataFusion's sort-merge operator, which has no projection of its own.

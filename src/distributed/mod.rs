@@ -60,7 +60,6 @@ impl SkewJoinClusterExt for SessionStateBuilder {
 /// A shuffled hash join sees all the rows of its keys in one partition, so it can be swapped for
 /// ours without changing which rows come out of which partition, unless it promises an order.
 fn use_our_kernel(event: WorkerPlanRewriteEvent) -> Result<WorkerPlanRewriteEventResponse> {
-    let config = SkewJoinConfig::of(event.session_config.options());
     let swap = |plan: Arc<dyn ExecutionPlan>| {
         let replaceable = |join: &&HashJoinExec| {
             *join.partition_mode() == PartitionMode::Partitioned
@@ -70,7 +69,7 @@ fn use_our_kernel(event: WorkerPlanRewriteEvent) -> Result<WorkerPlanRewriteEven
         let Some(join) = plan.downcast_ref::<HashJoinExec>().filter(replaceable) else {
             return Ok(Transformed::no(plan));
         };
-        let policy = Policy::new(config, Algorithm::Hash, PerSide::default(), 1);
+        let policy = Policy::new(event.session_config.options(), Algorithm::Hash, PerSide::default());
         let join = Join::new(join.builder().reset_state().build()?, policy);
         Ok(Transformed::yes(Arc::new(ShuffleJoinExec::from_join(join)) as _))
     };

@@ -75,6 +75,20 @@ impl Marks {
         }
     }
 
+    /// Like `set`, without a branch or a locked instruction.
+    #[inline]
+    pub fn set_alone(&mut self, row: u32) {
+        *self.0[row as usize / 64].get_mut() |= 1 << (row % 64);
+    }
+
+    /// Nobody else may be setting bits.
+    pub fn merge(&self, other: &Marks) {
+        self.0
+            .iter()
+            .zip(&other.0)
+            .for_each(|(ours, theirs)| ours.store(ours.load(Relaxed) | theirs.load(Relaxed), Relaxed));
+    }
+
     pub fn set_range(&self, rows: Range<u32>) {
         for (word, mask) in self.words(rows) {
             word.fetch_or(mask, Relaxed);

@@ -65,9 +65,13 @@ pub(super) fn gather(array: &ArrayRef, pick: &Pick) -> Result<ArrayRef> {
     })
 }
 
+pub(crate) fn pick_rows(array: &ArrayRef, rows: &[u32]) -> Result<ArrayRef> {
+    gather(array, &Pick::Rows(rows))
+}
+
 /// The given rows of a batch, which may have no columns.
 pub(crate) fn take_rows(batch: &RecordBatch, rows: &[u32]) -> Result<RecordBatch> {
-    let columns = batch.columns().iter().map(|column| gather(column, &Pick::Rows(rows)));
+    let columns = batch.columns().iter().map(|column| pick_rows(column, rows));
     let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
     Ok(RecordBatch::try_new_with_options(batch.schema(), columns.collect::<Result<_>>()?, &options)?)
 }

@@ -20,7 +20,7 @@ mod table;
 
 pub(crate) use bits::positions;
 pub(crate) use expansion::Expansion;
-pub(crate) use gather::{own_strings, take_rows};
+pub(crate) use gather::{own_strings, pick_rows, take_rows};
 pub(crate) use keys::KeyEncoder;
 pub(crate) use probe::Prober;
 pub(crate) use spec::{Emit, JoinSpec, Tally};

@@ -1,11 +1,13 @@
 //! Joining probe batches to a table, for every join type and with either side built.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use datafusion::common::Result;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::Resources;
 use super::bits::{Marks, found, positions};
@@ -16,6 +18,9 @@ use super::residual::Residual;
 use super::spec::{Emit, JoinSpec, Keep, Tally};
 use super::table::{Duplicates, Hits, Table};
 use crate::side::Side;
+
+/// Each copy of the marks takes a bit for every build row.
+const MAX_PRIVATE_MARKS: usize = 16;
 
 /// Where a column of the output, or of the residual filter, comes from.
 #[derive(Debug, Clone, Copy)]
@@ -61,6 +66,9 @@ pub(crate) struct Prober {
     residual: Option<Residual>,
     /// The matched build rows, if the join needs to know them.
     marks: Option<Marks>,
+    /// Marks that one thread at a time sets, merged when probing ends. Setting shared marks moves
+    /// their cache lines from core to core, which costs more than the probe itself.
+    private_marks: Vec<Mutex<Marks>>,
     batch_size: usize,
     tally: Arc<Tally>,
 }
@@ -114,11 +122,18 @@ impl Prober {
         };
         let table = Table::build(spec.encoder.clone(), keys, columns, duplicates, resources).await?;
         let marks = emit.keep[build].map(|_| Marks::new(table.rows()));
-        Ok(Self { spec, emit, build, table, output, residual, marks, batch_size, tally })
+        let affordable = resources.spare_bytes / (table.rows() / 8 + 1);
+        let copies = if marks.is_some() && !table.has_runs() {
+            resources.workers.min(affordable).min(MAX_PRIVATE_MARKS)
+        } else {
+            0
+        };
+        let private_marks = (0..copies).map(|_| Mutex::new(Marks::new(table.rows()))).collect();
+        Ok(Self { spec, emit, build, table, output, residual, marks, private_marks, batch_size, tally })
     }
 
     pub fn bytes(&self) -> usize {
-        self.table.bytes() + self.marks.as_ref().map_or(0, |_| self.table.rows() / 8)
+        self.table.bytes() + (self.marks.iter().len() + self.private_marks.len()) * self.table.rows() / 8
     }
 
     /// Whether probing would be pointless.
@@ -228,6 +243,7 @@ impl Prober {
     /// Call once all probing has finished. Returns how many steps [`Self::scan`] takes.
     pub fn finish_probing(&self) -> usize {
         let Some(marks) = &self.marks else { return 0 };
+        self.private_marks.iter().for_each(|private| marks.merge(&private.lock()));
         self.table
             .aliases()
             .iter()
@@ -251,13 +267,23 @@ impl Prober {
 
     fn mark_runs(&self, starts: &[u32]) {
         let Some(marks) = &self.marks else { return };
-        match self.table.has_runs() {
-            true => starts
-                .iter()
-                .filter(|start| !marks.get(**start))
-                .for_each(|start| marks.set_range(self.table.run(*start))),
-            false => starts.iter().for_each(|start| marks.set(*start)),
+        if self.table.has_runs() {
+            let unmarked = starts.iter().filter(|start| !marks.get(**start));
+            unmarked.for_each(|start| marks.set_range(self.table.run(*start)));
+        } else if let Some(mut private) = self.private_marks_for_thread() {
+            starts.iter().for_each(|start| private.set_alone(*start));
+        } else {
+            starts.iter().for_each(|start| marks.set(*start));
         }
+    }
+
+    /// A thread tries the copy that it had last, which is still in its cache.
+    fn private_marks_for_thread(&self) -> Option<MutexGuard<'_, Marks>> {
+        thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
+        let copies = self.private_marks.len();
+        (0..copies)
+            .map(|i| (LAST.get() + i) % copies)
+            .find_map(|copy| self.private_marks[copy].try_lock().inspect(|_| LAST.set(copy)))
     }
 
     fn sources<'a>(&'a self, batch: &'a RecordBatch, build: Pick<'a>, probe: Pick<'a>) -> Sources<'a> {

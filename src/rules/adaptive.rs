@@ -28,10 +28,10 @@ fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
     if !session.plans_locally() || !session.config.adaptive {
         return Ok(plan);
     }
-    replace_joins(plan, session, &|candidate| Ok(Some(adaptive(candidate, session))))
+    replace_joins(plan, session, &|candidate| Ok(Some(adaptive(candidate))))
 }
 
-pub(super) fn adaptive(mut candidate: Candidate, session: &Session) -> Plan {
-    candidate.fit_partitions(session);
+pub(super) fn adaptive(mut candidate: Candidate) -> Plan {
+    candidate.fit_partitions();
     Arc::new(AdaptiveJoinExec::from_join(Join::new(candidate.definition, candidate.policy)))
 }

@@ -45,6 +45,6 @@ pub(super) fn broadcast(mut candidate: Candidate, side: Side, session: &Session)
         let cap = if candidate.definition.null_aware { usize::MAX } else { config.broadcast_cap() };
         policy.limits = PerSide::with(side, Some(cap), None);
     }
-    candidate.fit_partitions(session);
+    candidate.fit_partitions();
     Arc::new(BroadcastHashJoinExec::from_join(Join::new(candidate.definition, candidate.policy)))
 }

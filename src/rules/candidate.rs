@@ -13,7 +13,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, StatisticsArgs, StatisticsContext};
 
 use super::estimate::estimate;
-use crate::adaptive::{Algorithm, Policy, supported};
+use crate::adaptive::{Algorithm, Policy, can_sort_merge, supported};
 use crate::config::SkewJoinConfig;
 use crate::side::{PerSide, Side};
 
@@ -79,8 +79,8 @@ impl Candidate {
         }
         let children = PerSide::new(definition.left(), definition.right());
         let estimates = PerSide::try_from_fn(|side| estimate(children[side], session.registry.as_ref()))?;
-        let mut policy =
-            Policy::new(session.config, algorithm, estimates, session.options.execution.target_partitions);
+        let algorithm = if can_sort_merge(&definition) { algorithm } else { Algorithm::Hash };
+        let mut policy = Policy::new(session.options, algorithm, estimates);
         if definition.null_aware {
             // One partition's NULL decides the fate of all rows, so the list can't be shuffled.
             policy.limits = PerSide::from_fn(|_| Some(usize::MAX));
@@ -89,9 +89,9 @@ impl Candidate {
     }
 
     /// Gives up the output partitions that even the largest possible result couldn't fill.
-    pub fn fit_partitions(&mut self, session: &Session) {
+    pub fn fit_partitions(&mut self) {
         let rows = most_rows(self.definition.left()).zip(most_rows(self.definition.right()));
-        let few = session.options.execution.batch_size.get().saturating_mul(8);
+        let few = self.policy.batch_size.saturating_mul(8);
         if !self.policy.must_shuffle()
             && rows.is_some_and(|(left, right)| left.max(1).saturating_mul(right.max(1)) <= few)
         {
@@ -138,8 +138,10 @@ fn walk(
     session: &Session,
     replace: &dyn Fn(Candidate) -> Result<Option<Plan>>,
 ) -> Result<Plan> {
-    if !order_matters
-        && !merges_sorted_inputs(&plan)?
+    // With this setting DataFusion takes files that are split by value for hash partitions, and its
+    // own joins lose rows.
+    let stock_is_unsafe = session.options.optimizer.preserve_file_partitions > 0;
+    if (stock_is_unsafe || !order_matters && !merges_sorted_inputs(&plan)?)
         && let Some(candidate) = Candidate::of(&plan, session)?
         && let Some(replacement) = replace(candidate)?
     {

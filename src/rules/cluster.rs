@@ -84,14 +84,14 @@ pub(super) fn plan_join(
         Some(salting) => SaltLayout::plain(salting),
         None => SaltLayout::choose(join, policy.known.clone(), session.config, partitions * tasks)?,
     };
-    // A salting node hides its input's order, and its size: DataFusion leaves out the shuffle of
+    // A salting node hides its input's order, partitioning and size: DataFusion leaves out the shuffle of
     // inputs that it knows to be tiny, which is wrong once their scans are spread over tasks.
-    let batch_size = session.options.execution.batch_size.get();
     let tiny = Side::BOTH
         .iter()
-        .all(|side| policy.estimates[*side].size.is_some_and(|size| size.rows <= batch_size));
-    layout.salting.has_column |= sorted_input || tiny;
-    salted_join(join, layout, partitions, |join| match policy.algorithm {
+        .all(|side| policy.estimates[*side].size.is_some_and(|size| size.rows <= policy.batch_size));
+    layout.salting.has_column |=
+        sorted_input || tiny || session.options.optimizer.preserve_file_partitions > 0;
+    salted_join(join, layout, partitions, policy.batch_size, |join| match policy.algorithm {
         Algorithm::Hash => Ok(Arc::new(join)),
         Algorithm::SortMerge => as_sort_merge(&join),
     })

@@ -18,7 +18,7 @@ use super::candidate::{Candidate, Plan, Session, physical_rule};
 use super::hint_notes::HintNotesExec;
 use super::resolve::{Resolved, Wish, resolve};
 use super::{cluster, nested_loop};
-use crate::adaptive::{Algorithm, Estimate};
+use crate::adaptive::{Algorithm, Estimate, can_sort_merge};
 use crate::hint::{JoinHint, Marker, Message};
 use crate::salt::{KeyProfile, KnownKeys};
 use crate::side::{PerSide, Side};
@@ -196,6 +196,9 @@ fn admit(
         JoinHint::ShuffleReplicateNl => {
             require(*candidate.definition.join_type() == JoinType::Inner, "it applies to inner joins only")
         }
+        JoinHint::Merge => {
+            require(can_sort_merge(&candidate.definition), "DataFusion can't merge keys of this type")
+        }
         JoinHint::Skew { columns, .. } if !columns.is_empty() => {
             positions(columns, keys)?;
             if let Some(known) = known.filter(|_| candidate.policy.known[side].rows() == 0) {
@@ -249,7 +252,7 @@ fn follow(mut candidate: Candidate, resolved: Resolved, session: &Session) -> Op
             _ => {}
         }
         policy.limits = PerSide::new(None, None);
-        return Some(adaptive(candidate, session));
+        return Some(adaptive(candidate));
     }
     for side in Side::BOTH.into_iter().filter(|side| resolved.no_broadcast[*side]) {
         policy.limits[side] = None;
@@ -259,6 +262,6 @@ fn follow(mut candidate: Candidate, resolved: Resolved, session: &Session) -> Op
     let hinted = policy.hint.is_some();
     match candidate.small_side(resolved.no_broadcast.map(|forbidden| !forbidden)) {
         Some(side) => hinted.then(|| broadcast(candidate, side, session)),
-        None => (hinted || candidate.policy.must_shuffle()).then(|| adaptive(candidate, session)),
+        None => (hinted || candidate.policy.must_shuffle()).then(|| adaptive(candidate)),
     }
 }

@@ -17,7 +17,7 @@ use crate::salt::{SaltLayout, Salting};
 ///   users                   RepartitionExec <- ReplicateExec <- SaltExec <- users
 /// ```
 ///
-/// It declines if `skewjoin.skew_split` is off. It runs after
+/// It declines if `skewjoin.skew_split` is off, or none of those keys can be split. It runs after
 /// [`ApplyJoinHints`](crate::ApplyJoinHints), which hands it such joins with their keys.
 #[derive(Debug, Default)]
 pub struct SplitSkewedJoin;
@@ -37,7 +37,10 @@ fn rewrite(plan: Plan, _: &Session) -> Result<Plan> {
         }
         let layout =
             SaltLayout::choose(&join.definition, policy.known.clone(), &policy.config, policy.partitions)?;
-        shuffle_join(&join.definition, policy, layout).map(Transformed::yes)
+        match layout.salting.has_column {
+            true => shuffle_join(&join.definition, policy, layout).map(Transformed::yes),
+            false => Ok(Transformed::no(plan)),
+        }
     };
     plan.transform_up(split).data()
 }

@@ -31,6 +31,7 @@ pub(crate) fn salted_join(
     join: &HashJoinExec,
     layout: SaltLayout,
     partitions: usize,
+    batch_size: usize,
     operator: impl FnOnce(HashJoinExec) -> Result<Arc<dyn ExecutionPlan>>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let layout = Arc::new(layout);
@@ -94,6 +95,7 @@ pub(crate) fn salted_join(
     };
     let predicate =
         conjunction(padded_twice.into_iter().map(paired_or_original).collect::<Result<Vec<_>>>()?);
-    let filter = FilterExecBuilder::new(predicate, joined).with_default_selectivity(100);
+    let filter =
+        FilterExecBuilder::new(predicate, joined).with_default_selectivity(100).with_batch_size(batch_size);
     Ok(Arc::new(filter.apply_projection(Some((0..width).collect()))?.build()?))
 }

@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Whit
 
 use super::hint_parser::{Parsed, parse};
 use super::relations::{Tag, nest, tag};
-use super::using::tag_joins;
+use super::using;
 
 /// Rewrites each `SELECT` of a statement, so that [`Relations`](super::Relations) gets to see its
 /// hints and its `USING` joins.
@@ -55,8 +55,9 @@ impl Attach {
                 whole.push((false, Tag::Unmatched(text)));
             }
         }
+        let merges_keys = select.from.iter().any(using::has_merged_keys);
         for from in &mut select.from {
-            tag_joins(from, &mut self.using_joins);
+            using::tag_joins(from, &mut self.using_joins);
         }
         for (applies, hint) in whole {
             match &mut select.from[..] {
@@ -64,6 +65,10 @@ impl Attach {
                 [first, ..] if !applies => tag(&mut first.relation, &hint),
                 _ => tag_whole(&mut select.from, &hint),
             }
+        }
+        if let Some(condition) = select.selection.take_if(|_| merges_keys) {
+            select.from.push(using::carry(condition));
+            tag_whole(&mut select.from, &Tag::Where);
         }
         Ok(())
     }

@@ -27,6 +27,8 @@ pub(super) enum Tag {
     Unmatched(String),
     /// The last join in the parentheses has merged keys. The number is unique in the statement.
     Using(usize),
+    /// The last relation in the parentheses carries the `WHERE` condition for the others.
+    Where,
 }
 
 impl Tag {
@@ -66,6 +68,7 @@ impl RelationPlanner for Relations {
             {
                 match tag {
                     Tag::Using(number) => using::plan(*table_with_joins, number, context)?,
+                    Tag::Where => using::filter(*table_with_joins, context)?,
                     Tag::Hint(text) => mark(context.plan(nest(*table_with_joins, None))?, &text)?,
                     Tag::Unmatched(text) => {
                         let marker =

@@ -44,6 +44,39 @@ fn merging(join: &ast::Join) -> Option<(JoinType, &JoinConstraint)> {
         .then_some((join_type, constraint))
 }
 
+pub(super) fn has_merged_keys(from: &TableWithJoins) -> bool {
+    let mut relations = std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation));
+    from.joins.iter().any(|join| merging(join).is_some())
+        || relations.any(|relation| matches!(relation, TableFactor::NestedJoin { table_with_joins, .. } if has_merged_keys(table_with_joins)))
+}
+
+/// DataFusion finds a bare key ambiguous in `WHERE`, so we plan that clause too. It travels to the
+/// relation planner as this relation, which is never planned.
+pub(super) fn carry(condition: ast::Expr) -> TableWithJoins {
+    let relation = TableFactor::UNNEST {
+        alias: None,
+        array_exprs: vec![condition],
+        with_offset: false,
+        with_offset_alias: None,
+        with_ordinality: false,
+    };
+    TableWithJoins { relation, joins: Vec::new() }
+}
+
+pub(super) fn filter(
+    mut from: TableWithJoins,
+    context: &mut dyn RelationPlannerContext,
+) -> Result<LogicalPlan> {
+    let Some(ast::Join { relation: TableFactor::UNNEST { mut array_exprs, .. }, .. }) = from.joins.pop()
+    else {
+        return internal_err!("a FROM clause was tagged that carries no WHERE");
+    };
+    let input = context.plan(nest(from, None))?;
+    let condition = context
+        .sql_to_expr(array_exprs.pop().unwrap_or(ast::Expr::value(ast::Value::Null)), input.schema())?;
+    LogicalPlanBuilder::from(input).filter(condition)?.build()
+}
+
 /// Tags the `USING` and `NATURAL` joins of a chain, if any is an outer join. Returns whether so.
 pub(super) fn tag_joins(from: &mut TableWithJoins, count: &mut usize) -> bool {
     let mut outer = from.joins.iter().filter_map(merging).any(|(join_type, _)| join_type != JoinType::Inner);

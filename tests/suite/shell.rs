@@ -124,7 +124,7 @@ fn hints_are_followed_and_their_warnings_printed() {
 #[test]
 fn a_folder_written_by_spark_just_works() {
     let folder = tempfile::tempdir().unwrap();
-    let rows = "SELECT value AS id, nullif(value % 3, 2) AS year, 'a b' AS tag FROM range(30)";
+    let rows = "SELECT value AS id, value % 3 AS year, 'a b' AS tag FROM range(30)";
     let write = format!(
         "COPY ({rows}) TO 'data/Trips/' STORED AS PARQUET PARTITIONED BY (year, tag); COPY ({rows}) TO 'data/it''s 1.parquet'"
     );
@@ -132,6 +132,7 @@ fn a_folder_written_by_spark_just_works() {
     let trips = folder.path().join("data/Trips");
     std::fs::rename(folder.path().join("data/it's 1.parquet"), folder.path().join("data/it's [1].parquet"))
         .unwrap();
+    std::fs::rename(trips.join("year=2"), trips.join("year=__HIVE_DEFAULT_PARTITION__")).unwrap();
     std::fs::create_dir_all(trips.join("_temporary/0")).unwrap();
     for litter in [
         "_SUCCESS",

@@ -151,6 +151,24 @@ async fn a_finished_build_prunes_the_probe_scan() {
 }
 
 #[tokio::test]
+async fn a_finished_build_drops_rows_beneath_an_aggregate_and_before_other_joins() {
+    let ctx = session(TABLES).await;
+    Source::keyed(30_000, 2, |i| i % 1000).claiming(Precision::Exact(30_000)).register(&ctx, "l");
+    let grouped =
+        "SELECT sum(n) FROM tiny JOIN (SELECT k, count(*) AS n FROM l GROUP BY k) g ON g.k = tiny.k";
+    let star = "SELECT count(*) FROM l JOIN dims ON l.id % 7 = dims.k JOIN tiny ON l.k = tiny.k";
+    for sql in [grouped, star] {
+        let text = run(&ctx, &format!("EXPLAIN ANALYZE {sql}")).await.ordered().concat();
+        assert_contains(&text, "KeyFilterExec: keys=[k@");
+        assert_contains(
+            text.split_once("KeyFilterExec").unwrap().1.lines().next().unwrap(),
+            "output_rows=300,",
+        );
+        run_checked(&ctx, sql).await;
+    }
+}
+
+#[tokio::test]
 async fn explain_shows_the_plan_and_analyze_the_outcome() {
     let ctx = session(TABLES).await;
     let query = "SELECT count(*) FROM tiny JOIN facts ON facts.k = tiny.k";

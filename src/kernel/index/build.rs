@@ -20,14 +20,14 @@ use crate::kernel::{Duplicates, NONE, Resources};
 
 /// The codes of one batch.
 #[derive(Clone)]
-pub(in crate::kernel) struct Coded {
+pub(crate) struct Coded {
     pub first_row: u32,
     pub codes: ScalarBuffer<u64>,
     pub valid: Option<NullBuffer>,
 }
 
 /// The arrangement of rows that puts equal codes side by side.
-pub(in crate::kernel) struct Runs {
+pub(crate) struct Runs {
     /// The input row at each position. Rows with NULL keys come last.
     pub order: ScalarBuffer<u32>,
     /// For each position, where its run ends.
@@ -36,13 +36,13 @@ pub(in crate::kernel) struct Runs {
 
 /// A row with the same code as another, which the index leads to.
 #[derive(Clone, Copy)]
-pub(in crate::kernel) struct Alias {
+pub(crate) struct Alias {
     pub row: u32,
     pub first: u32,
 }
 
 /// What became of the rows whose code wasn't new: one or the other, as [`Duplicates`] says.
-pub(in crate::kernel) struct Repeats {
+pub(crate) struct Repeats {
     pub runs: Option<Runs>,
     pub aliases: Vec<Alias>,
 }
@@ -50,7 +50,7 @@ pub(in crate::kernel) struct Repeats {
 /// Indexes the codes. Without [`Runs`] the index gives input rows; with them, the position at which
 /// a code's run starts. `None` if the seed was unlucky, or the estimate of distinct codes too low:
 /// try again with another seed and more `slack`.
-pub(in crate::kernel) async fn build(
+pub(crate) async fn build(
     morsels: Vec<Vec<Coded>>,
     duplicates: Duplicates,
     (seed, slack): (u64, usize),

@@ -50,7 +50,7 @@ impl Layout for DenseLayout {
     }
 }
 
-pub(in crate::kernel) struct Dense {
+pub(crate) struct Dense {
     pub(super) layout: DenseLayout,
     pub(super) rows: Vec<u32>,
 }

@@ -235,10 +235,10 @@ impl Case {
                 ran.text()
             );
         }
-        assert!(
-            self.above != Above::Nothing
-                || ran.batches.iter().all(|batch| batch.num_rows() <= self.batch_size)
-        );
+        if self.above == Above::Nothing && ran.batches.iter().any(|batch| batch.num_rows() > self.batch_size)
+        {
+            return datafusion::common::exec_err!("a batch is too large\n{}", ran.text());
+        }
         Ok(join_reports(&ran.plan)
             .pop()
             .filter(|report| report.strategy.is_some() && self.above != Above::Join))
