@@ -5,7 +5,6 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
-use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, Schema};
 use datafusion::common::{HashSet, Result, ScalarValue};
 use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
@@ -153,9 +152,9 @@ impl InTable {
         evaluate_expressions_to_arrays(&self.keys, batch)
     }
 
-    /// `None` once the table is gone.
-    pub fn contains(&self, keys: &[ArrayRef]) -> Result<Option<BooleanBuffer>> {
-        self.stage.upgrade().map(|stage| stage.prober.contains(keys)).transpose()
+    /// The positions of the keys that the table holds; `None` once it is gone.
+    pub fn find(&self, keys: &[ArrayRef]) -> Result<Option<Vec<u32>>> {
+        self.stage.upgrade().map(|stage| stage.prober.find_keys(keys)).transpose()
     }
 }
 
@@ -190,10 +189,10 @@ impl PhysicalExpr for InTable {
     }
 
     fn evaluate(&self, batch: &RecordBatch) -> Result<ColumnarValue> {
-        Ok(match self.contains(&self.keys(batch)?)? {
-            Some(found) => ColumnarValue::Array(Arc::new(BooleanArray::new(found, None))),
-            None => ScalarValue::from(true).into(),
-        })
+        let Some(rows) = self.find(&self.keys(batch)?)? else { return Ok(ScalarValue::from(true).into()) };
+        let mut found = vec![false; batch.num_rows()];
+        rows.into_iter().for_each(|row| found[row as usize] = true);
+        Ok(ColumnarValue::Array(Arc::new(BooleanArray::from(found))))
     }
 
     fn children(&self) -> Vec<&PhysicalExprRef> {

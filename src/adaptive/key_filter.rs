@@ -25,13 +25,13 @@ use futures::StreamExt;
 
 use super::dynamic_filter::InTable;
 use super::launch::deliver;
-use crate::kernel::{pick_rows, positions, take_rows};
+use crate::kernel::{pick_rows, take_rows};
 
 /// A table must let through less than this share of the rows to be worth asking.
 const MAX_PASSING: f64 = 0.4;
 
 /// The tables are tried on a few rows of every so many batches.
-const TRIAL_EVERY: usize = 16;
+const TRIAL_EVERY: usize = 32;
 const TRIAL_ROWS: usize = 256;
 
 /// Asks the finished tables of the joins above whether they hold a row's keys, the most selective
@@ -106,7 +106,7 @@ impl Sieve {
         if let Some(rows) = rows {
             keys = keys.iter().map(|key| pick_rows(key, rows)).collect::<Result<_>>()?;
         }
-        let found = table.contains(&keys)?.map(|found| positions(&found));
+        let found = table.find(&keys)?;
         Ok(found
             .map(|found| rows.map(|rows| found.iter().map(|i| rows[*i as usize]).collect()).unwrap_or(found)))
     }

@@ -101,7 +101,7 @@ impl Director {
         let ceiling = move || budget.pool_limit().map_or(shown, |_| budget.ceiling());
 
         // Every bucket of both sides holds a file open, in every partition of a shuffled join.
-        let most = if self.pinned { 8 } else { 96 };
+        let most = if self.pinned { 8 } else { 128 };
         // Buckets well below the ceiling make up for a low estimate, and their tables stay in cache.
         let fan_out = (expected.saturating_mul(6) / ceiling().max(1)).clamp(4, most);
         let rows = SAMPLE_BATCHES * self.batch_size();
@@ -115,7 +115,9 @@ impl Director {
 
         // One lot is being staged while each writer holds another, and a copy of it.
         let lots = 1 + 2 * self.workers().min(datafusion::common::utils::get_available_parallelism());
-        let stage_bytes = (fan_out * WRITE_BYTES).min(ceiling() / 4 / lots);
+        // Where next to nothing could stay in memory anyway, larger writes are the better use of it.
+        let share = if expected / 16 > ceiling() { ceiling() / 3 * 2 } else { ceiling() / 4 };
+        let stage_bytes = (fan_out * WRITE_BYTES).min(share / lots);
         let mut staging = self.budget.lease();
         let stage_bytes = if staging.try_grow(stage_bytes * lots) { stage_bytes } else { 0 };
         let room = move || ceiling().saturating_sub(stage_bytes * lots) / 16 * 15;

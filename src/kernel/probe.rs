@@ -141,9 +141,9 @@ impl Prober {
         self.table.rows() == 0 && !self.emit.preserves(self.build.other())
     }
 
-    /// Which of these keys the table holds.
-    pub fn contains(&self, keys: &[ArrayRef]) -> Result<BooleanBuffer> {
-        Ok(found(&self.table.lookup(keys)?.into_dense(keys[0].len())))
+    /// The positions of the keys that the table holds.
+    pub fn find_keys(&self, keys: &[ArrayRef]) -> Result<Vec<u32>> {
+        self.table.lookup(keys).map(Hits::into_rows)
     }
 
     /// Joins a batch of at most `batch_size` rows. If it expands beyond one output batch, returns

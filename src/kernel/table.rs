@@ -81,6 +81,10 @@ impl Hits {
         }
     }
 
+    pub(super) fn into_rows(self) -> Vec<u32> {
+        self.rows.unwrap_or_else(|| (0..self.starts.len() as u32).collect())
+    }
+
     /// The start for each of `rows` probe rows, or `NONE`.
     pub(super) fn into_dense(self, rows: usize) -> Vec<u32> {
         let Some(hit_rows) = self.rows else { return self.starts };
@@ -197,14 +201,25 @@ impl Table {
         }
         let keys = self.encoder.encode(columns)?;
         let codes = keys.codes(self.seed);
-        let candidates =
-            NullBuffer::union(self.index.screen(&codes).map(NullBuffer::new).as_ref(), keys.valid());
-        let rows = candidates.map(|candidates| positions(candidates.inner()));
-        let starts = match &rows {
-            Some(rows) => self.index.find(&gather_values(&codes, rows)),
-            None => self.index.find(&codes),
+        let (screened, valid) = (self.index.screen(&codes), keys.valid());
+        // Looking up a few NULLs costs less than setting them aside first.
+        let mut hits = if screened.is_none() && valid.is_none_or(|valid| valid.null_count() * 4 < valid.len())
+        {
+            let mut starts = self.index.find(&codes);
+            valid
+                .iter()
+                .flat_map(|valid| positions(&!valid.inner()))
+                .for_each(|row| starts[row as usize] = NONE);
+            Hits { rows: None, starts }
+        } else {
+            let candidates = NullBuffer::union(screened.map(NullBuffer::new).as_ref(), valid);
+            let rows = candidates.map(|candidates| positions(candidates.inner()));
+            let starts = match &rows {
+                Some(rows) => self.index.find(&gather_values(&codes, rows)),
+                None => self.index.find(&codes),
+            };
+            Hits { rows, starts }
         };
-        let mut hits = Hits { rows, starts };
         hits.drop_misses();
         self.index.record(keys.len() - keys.valid().map_or(0, |valid| valid.null_count()), hits.len());
         if let Some(stored) = &self.keys {

@@ -264,8 +264,8 @@ async fn tables_of_many_partitions_and_morsels_give_stocks_rows() {
 #[tokio::test]
 async fn probes_that_mostly_miss_still_find_every_match() {
     let ctx = session("").await;
-    // The first spread gives the screen an exact bitmap, and the second a hashed one.
-    for spread in [999, 999_999_937] {
+    // A dense table, a hashed one with an exact screen, and one with a hashed screen.
+    for spread in [3, 999, 999_999_937] {
         Source::keyed(500, 1, |i| i * spread).register(&ctx, "l");
         Source::keyed(60_000, 2, |i| if i % 50 == 0 { i / 100 * spread } else { i * 3 + 1 })
             .register(&ctx, "r");

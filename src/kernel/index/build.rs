@@ -12,7 +12,7 @@ use datafusion::common::Result;
 use super::buckets::{BucketLayout, Buckets, Mixer};
 use super::dense::{Dense, DenseLayout};
 use super::screen::Bits;
-use super::{Index, Layout, Screened};
+use super::{Cells, Index, Layout};
 use crate::kernel::arena::{Arena, Region};
 use crate::kernel::cpu::Simd;
 use crate::kernel::parallel::parallel;
@@ -62,19 +62,16 @@ pub(crate) async fn build(
     let (range, distinct) = (survey.range(), survey.distinct());
     if let Some(layout) = DenseLayout::try_new(range, distinct, spare_bytes) {
         let filled = fill(layout, morsels, duplicates, workers).await?;
-        return Ok(filled.map(|(rows, runs)| (Index::Dense(Dense { layout, rows }), runs)));
+        let bits = Bits::Exact { least: range.0, outside: range.1 + 1 };
+        return Ok(
+            filled.map(|(rows, repeats)| (Index::new(Cells::Dense(Dense { layout, rows }), bits), repeats))
+        );
     }
     let layout = BucketLayout::new(distinct * slack, spare_bytes, mixer);
-    Ok(fill(layout, morsels, duplicates, workers).await?.map(|(buckets, runs)| {
-        let screened = Screened {
-            bits: Bits::choose(&layout, range, spare_bytes),
-            buckets: Buckets { layout, buckets },
-            screen: Default::default(),
-            misses: Default::default(),
-            mostly_missing: Default::default(),
-        };
-        (Index::Hashed(Box::new(screened)), runs)
-    }))
+    let bits = Bits::choose(&layout, range, spare_bytes);
+    let filled = fill(layout, morsels, duplicates, workers).await?;
+    Ok(filled
+        .map(|(buckets, repeats)| (Index::new(Cells::Hashed(Buckets { layout, buckets }), bits), repeats)))
 }
 
 /// The range of the codes, and a HyperLogLog sketch of how many differ.

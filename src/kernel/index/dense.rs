@@ -50,7 +50,7 @@ impl Layout for DenseLayout {
     }
 }
 
-pub(crate) struct Dense {
+pub(super) struct Dense {
     pub(super) layout: DenseLayout,
     pub(super) rows: Vec<u32>,
 }
@@ -63,9 +63,5 @@ impl Dense {
             |_| codes.iter().map(|code| layout.home(*code)).collect(),
         );
         gather_values(&self.rows, &homes)
-    }
-
-    pub(super) fn bytes(&self) -> usize {
-        size_of_val(&self.rows[..])
     }
 }

@@ -37,63 +37,74 @@ trait Layout: Copy + Send + Sync + 'static {
     fn values(cell: &mut Self::Cell) -> &mut [u32];
 }
 
-/// Maps each distinct code to a row.
-pub(super) enum Index {
-    Dense(Dense),
-    Hashed(Box<Screened>),
-}
-
-/// A hash table that grows a [`Screen`] once enough probes have missed to pay for one.
-pub(super) struct Screened {
-    buckets: Buckets,
+/// Maps each distinct code to a row. It grows a [`Screen`] once enough probes have missed to pay
+/// for one.
+pub(super) struct Index {
+    cells: Cells,
     bits: Bits,
     screen: OnceLock<Screen>,
     misses: AtomicUsize,
     mostly_missing: AtomicBool,
 }
 
+enum Cells {
+    Dense(Dense),
+    Hashed(Buckets),
+}
+
 impl Index {
+    fn new(cells: Cells, bits: Bits) -> Self {
+        Self {
+            cells,
+            bits,
+            screen: OnceLock::new(),
+            misses: AtomicUsize::new(0),
+            mostly_missing: AtomicBool::new(false),
+        }
+    }
+
     /// The row of each code, or `NONE`.
     pub fn find(&self, codes: &[u64]) -> Vec<u32> {
-        match self {
-            Index::Dense(dense) => dense.find(codes),
-            Index::Hashed(hashed) => hashed.buckets.find(Simd::detect(), codes),
+        match &self.cells {
+            Cells::Dense(dense) => dense.find(codes),
+            Cells::Hashed(buckets) => buckets.find(Simd::detect(), codes),
         }
     }
 
     /// Which codes may be present, if ruling out the rest first is worthwhile.
     pub fn screen(&self, codes: &[u64]) -> Option<BooleanBuffer> {
-        match self {
-            Index::Hashed(hashed) if hashed.mostly_missing.load(Relaxed) => {
-                Some(hashed.screen.get()?.admit(codes))
-            }
-            _ => None,
-        }
+        self.screen.get().filter(|_| self.mostly_missing.load(Relaxed)).map(|screen| screen.admit(codes))
     }
 
     /// Tells the index how a batch of probes fared.
     pub fn record(&self, probes: usize, hits: usize) {
-        let Index::Hashed(hashed) = self else { return };
         let mostly_missing = hits * 3 < probes;
-        if hashed.mostly_missing.load(Relaxed) != mostly_missing {
-            hashed.mostly_missing.store(mostly_missing, Relaxed);
+        if self.mostly_missing.load(Relaxed) != mostly_missing {
+            self.mostly_missing.store(mostly_missing, Relaxed);
         }
-        if mostly_missing && hashed.screen.get().is_none() {
+        if mostly_missing && self.screen.get().is_none() {
             // One caller crosses the line and builds the screen; the others go on without.
-            let price = hashed.buckets.layout.capacity() / 2 + 4096;
-            let before = hashed.misses.fetch_add(probes - hits, Relaxed);
+            let price = self.cell_bytes() / 32 + 4096;
+            let before = self.misses.fetch_add(probes - hits, Relaxed);
             if before < price && before + probes - hits >= price {
-                hashed.screen.get_or_init(|| Screen::new(&hashed.buckets, hashed.bits));
+                self.screen.get_or_init(|| match &self.cells {
+                    Cells::Dense(dense) => Screen::of_dense(dense, self.bits),
+                    Cells::Hashed(buckets) => Screen::of_buckets(buckets, self.bits),
+                });
             }
+        }
+    }
+
+    fn cell_bytes(&self) -> usize {
+        match &self.cells {
+            Cells::Dense(dense) => size_of_val(&dense.rows[..]),
+            Cells::Hashed(buckets) => buckets.bytes(),
         }
     }
 
     /// Includes room for a screen that may be built later.
     pub fn bytes(&self) -> usize {
-        match self {
-            Index::Dense(dense) => dense.bytes(),
-            Index::Hashed(hashed) => hashed.buckets.bytes() + hashed.bits.words() * size_of::<u64>(),
-        }
+        self.cell_bytes() + self.bits.words() * size_of::<u64>()
     }
 }
 

@@ -1,8 +1,10 @@
-//! A bitmap in front of a hash table, which turns most misses away in one small load.
+//! A bitmap in front of an index, which turns most misses away in one small load.
 
 use arrow::buffer::BooleanBuffer;
 
 use super::buckets::{BucketLayout, Buckets, Mixer};
+use super::dense::Dense;
+use crate::kernel::bits::found;
 use crate::kernel::cpu::Simd;
 
 /// With one bit a code, this lets about 6% of absent codes through.
@@ -56,7 +58,12 @@ impl Bits {
 }
 
 impl Screen {
-    pub fn new(table: &Buckets, bits: Bits) -> Self {
+    /// `bits` must be exact, and so stand for the table's cells one by one.
+    pub fn of_dense(table: &Dense, bits: Bits) -> Self {
+        Self { words: found(&table.rows).bit_chunks().iter_padded().collect(), bits }
+    }
+
+    pub fn of_buckets(table: &Buckets, bits: Bits) -> Self {
         let mut words = vec![0; bits.words()];
         table.for_each_slot(|code, used| {
             let position = bits.position(code);
