@@ -93,7 +93,7 @@ impl Director {
         depth: u64,
         rounds: &mut Rounds,
     ) -> Result<Vec<Pair>> {
-        let (build_input, mut probe_input) = inputs.split(build);
+        let (mut build_input, mut probe_input) = inputs.split(build);
         let probe = build.other();
         // A pool that doesn't tell its limit has just shown it.
         let shown = build_input.seen().size.build_peak().max(expected / 16);
@@ -116,10 +116,16 @@ impl Director {
         // One lot is being staged while each writer holds another, and a copy of it.
         let lots = 1 + 2 * self.workers().min(datafusion::common::utils::get_available_parallelism());
         // Where next to nothing could stay in memory anyway, larger writes are the better use of it.
-        let share = if expected / 16 > ceiling() { ceiling() / 3 * 2 } else { ceiling() / 4 };
-        let stage_bytes = (fan_out * WRITE_BYTES).min(share / lots);
+        let hopeless = expected / 16 > ceiling();
+        if hopeless {
+            build_input.spill()?;
+        }
+        let share = if hopeless { ceiling() / 3 * 2 } else { ceiling() / 4 };
+        let mut stage_bytes = (fan_out * WRITE_BYTES).min(share / lots);
         let mut staging = self.budget.lease();
-        let stage_bytes = if staging.try_grow(stage_bytes * lots) { stage_bytes } else { 0 };
+        while stage_bytes > 0 && !staging.try_grow(stage_bytes * lots) {
+            stage_bytes /= 2;
+        }
         let room = move || ceiling().saturating_sub(stage_bytes * lots) / 16 * 15;
 
         let stores = (0..routes.count()).map(|_| self.store(build)).collect();

@@ -158,7 +158,8 @@ fn names(exprs: &[PhysicalExprRef]) -> HashSet<String> {
 
 /// Whether a filter on these columns keeps its meaning all the way down to the next join of ours,
 /// which checks for itself. It doesn't where a name occurs twice, past a limit, or past a group key
-/// that is named after a column but computed from it.
+/// that is named after a column but computed from it; nor may a computed column be evaluated for
+/// rows that wouldn't have come that far.
 fn travels_safely(plan: &Arc<dyn ExecutionPlan>, wanted: &HashSet<String>) -> bool {
     let schema = plan.schema();
     let present: Vec<&String> =
@@ -178,11 +179,15 @@ fn travels_safely(plan: &Arc<dyn ExecutionPlan>, wanted: &HashSet<String>) -> bo
     if regroups || plan.fetch().is_some() {
         return false;
     }
-    let renamed = plan.downcast_ref::<ProjectionExec>().map(|projection| {
-        let used = projection.expr().iter().filter(|expr| wanted.contains(&expr.alias));
-        names(&used.map(|expr| Arc::clone(&expr.expr)).collect::<Vec<_>>())
-    });
-    plan.children().into_iter().all(|child| travels_safely(child, renamed.as_ref().unwrap_or(wanted)))
+    let Some(projection) = plan.downcast_ref::<ProjectionExec>() else {
+        return plan.children().into_iter().all(|child| travels_safely(child, wanted));
+    };
+    let used = projection.expr().iter().filter(|expr| wanted.contains(&expr.alias));
+    let used: Vec<_> = used.map(|expr| Arc::clone(&expr.expr)).collect();
+    let (input, schema) = (projection.input(), projection.input().schema());
+    let evaluated_early = || input.exists(|node| Ok(node.is::<KeyFilterExec>())).unwrap_or(true);
+    (used.iter().all(|expr| cannot_fail(expr, &schema)) || !evaluated_early())
+        && travels_safely(input, &names(&used))
 }
 
 /// Whether some node of `plan` has taken up this dynamic filter.

@@ -12,7 +12,7 @@ use datafusion::common::{Result, internal_err};
 use super::bits::{found, positions};
 use super::column::{Arrangement, Column, assemble_flat};
 use super::gather::{Pick, gather_values};
-use super::index::{self, Alias, Coded, Index, Repeats, Runs};
+use super::index::{self, Alias, Coded, Index, Rows};
 use super::keys::{KeyEncoder, Keys};
 use super::parallel::{morsels, parallel};
 use super::{MORSEL_ROWS, NONE, Resources};
@@ -110,12 +110,11 @@ impl Table {
         for attempt in 0..ATTEMPTS {
             let seed = foldhash::quality::RandomState::default().hash_one(attempt);
             let codes = code(&keys, seed, workers).await?;
-            let Some((index, Repeats { runs, aliases })) =
+            let Some((index, Rows { order, ends, aliases })) =
                 index::build(codes, duplicates, (seed, 1 << attempt), resources).await?
             else {
                 continue;
             };
-            let (order, ends) = runs.map(|Runs { order, ends }| (order, ends)).unzip();
             let how = Arrangement { order, workers };
             let stored = match hashed {
                 true => Some(assemble_keys(&keys, &how).await?),

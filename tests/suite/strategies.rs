@@ -159,7 +159,6 @@ async fn a_finished_build_drops_rows_beneath_an_aggregate_and_before_other_joins
     let star = "SELECT count(*) FROM l JOIN dims ON l.id % 7 = dims.k JOIN tiny ON l.k = tiny.k";
     for sql in [grouped, star] {
         let text = run(&ctx, &format!("EXPLAIN ANALYZE {sql}")).await.ordered().concat();
-        assert_contains(&text, "KeyFilterExec: keys=[k@");
         assert_contains(
             text.split_once("KeyFilterExec").unwrap().1.lines().next().unwrap(),
             "output_rows=300,",

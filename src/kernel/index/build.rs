@@ -26,14 +26,6 @@ pub(crate) struct Coded {
     pub valid: Option<NullBuffer>,
 }
 
-/// The arrangement of rows that puts equal codes side by side.
-pub(crate) struct Runs {
-    /// The input row at each position. Rows with NULL keys come last.
-    pub order: ScalarBuffer<u32>,
-    /// For each position, where its run ends.
-    pub ends: Vec<u32>,
-}
-
 /// A row with the same code as another, which the index leads to.
 #[derive(Clone, Copy)]
 pub(crate) struct Alias {
@@ -41,37 +33,51 @@ pub(crate) struct Alias {
     pub first: u32,
 }
 
-/// What became of the rows whose code wasn't new: one or the other, as [`Duplicates`] says.
-pub(crate) struct Repeats {
-    pub runs: Option<Runs>,
+/// How the rows must be stored for the index to find them.
+#[derive(Default)]
+pub(crate) struct Rows {
+    /// The input row at each position, unless rows stay in input order.
+    pub order: Option<ScalarBuffer<u32>>,
+    /// For each position, where its run ends, if some run has several rows. NULL keys come last.
+    pub ends: Option<Vec<u32>>,
     pub aliases: Vec<Alias>,
 }
 
-/// Indexes the codes. Without [`Runs`] the index gives input rows; with them, the position at which
-/// a code's run starts. `None` if the seed was unlucky, or the estimate of distinct codes too low:
+/// Indexes the codes. `None` if the seed was unlucky, or the estimate of distinct codes too low:
 /// try again with another seed and more `slack`.
 pub(crate) async fn build(
     morsels: Vec<Vec<Coded>>,
     duplicates: Duplicates,
     (seed, slack): (u64, usize),
     Resources { workers, spare_bytes }: Resources,
-) -> Result<Option<(Index, Repeats)>> {
+) -> Result<Option<(Index, Rows)>> {
     let mixer = Mixer::new(seed);
     let surveys = parallel(workers, morsels.clone(), move |morsel| Survey::of(&morsel, mixer)).await?;
     let survey = surveys.into_iter().fold(Survey::EMPTY, Survey::merge);
     let (range, distinct) = (survey.range(), survey.distinct());
     if let Some(layout) = DenseLayout::try_new(range, distinct, spare_bytes) {
-        let filled = fill(layout, morsels, duplicates, workers).await?;
+        let total: usize = morsels.iter().flatten().map(|batch| batch.codes.len()).sum();
+        let Some((cells, rows)) = fill(layout, morsels, duplicates, workers).await? else { return Ok(None) };
         let bits = Bits::Exact { least: range.0, outside: range.1 + 1 };
-        return Ok(
-            filled.map(|(rows, repeats)| (Index::new(Cells::Dense(Dense { layout, rows }), bits), repeats))
-        );
+        let gapless = duplicates == Duplicates::Runs
+            && rows.ends.is_none()
+            && survey.rows == total
+            && total as u64 == range.1 + 1;
+        if gapless && is_cheap_to_apply(&cells[..total]) {
+            let order = Some(ScalarBuffer::from(cells).slice(0, total));
+            return Ok(Some((Index::new(Cells::Gapless(layout), bits), Rows { order, ..rows })));
+        }
+        return Ok(Some((Index::new(Cells::Dense(Dense { layout, rows: cells }), bits), rows)));
     }
     let layout = BucketLayout::new(distinct * slack, spare_bytes, mixer);
     let bits = Bits::choose(&layout, range, spare_bytes);
     let filled = fill(layout, morsels, duplicates, workers).await?;
-    Ok(filled
-        .map(|(buckets, repeats)| (Index::new(Cells::Hashed(Buckets { layout, buckets }), bits), repeats)))
+    Ok(filled.map(|(buckets, rows)| (Index::new(Cells::Hashed(Buckets { layout, buckets }), bits), rows)))
+}
+
+/// Putting rows in this order takes next to no time if they are few, or mostly in order already.
+fn is_cheap_to_apply(order: &[u32]) -> bool {
+    order.windows(2).filter(|pair| pair[0] + 1 != pair[1]).count() < 4096 + order.len() / 64
 }
 
 /// The range of the codes, and a HyperLogLog sketch of how many differ.
@@ -204,7 +210,7 @@ struct Filler<L> {
     saw_duplicate: AtomicBool,
 }
 
-type Filled<L> = (Vec<<L as Layout>::Cell>, Repeats);
+type Filled<L> = (Vec<<L as Layout>::Cell>, Rows);
 
 async fn fill<L: Layout>(
     layout: L,
@@ -226,7 +232,9 @@ async fn fill<L: Layout>(
     let fitted = parallel(workers, regions.into_iter().enumerate().collect(), work).await?;
     if !filler.saw_duplicate.load(Relaxed) {
         let aliases: Option<Vec<_>> = fitted.into_iter().collect();
-        return Ok(aliases.map(|aliases| (table.freeze(), Repeats { runs: None, aliases: aliases.concat() })));
+        return Ok(
+            aliases.map(|aliases| (table.freeze(), Rows { aliases: aliases.concat(), ..Rows::default() }))
+        );
     }
     drop(table);
 
@@ -243,8 +251,10 @@ async fn fill<L: Layout>(
     });
     let fitted = parallel(workers, tasks.collect(), move |task| filler.fill_runs(task)).await?;
     Ok(fitted.iter().all(Option::is_some).then(|| {
-        let runs = Runs { order: order.freeze().into(), ends: ends.freeze() };
-        (table.freeze(), Repeats { runs: Some(runs), aliases: Vec::new() })
+        (
+            table.freeze(),
+            Rows { order: Some(order.freeze().into()), ends: Some(ends.freeze()), aliases: Vec::new() },
+        )
     }))
 }
 

@@ -21,6 +21,21 @@ impl DenseLayout {
             .min(u64::from(NONE) - 2);
         (span < affordable).then(|| Self { least, cells: span as usize + 2 })
     }
+
+    /// How far each code is above the least, or `NONE` if it is out of range.
+    pub fn offsets(self, codes: &[u64]) -> Vec<u32> {
+        Simd::detect().run(
+            #[inline(always)]
+            |_| {
+                let mut offsets = vec![0; codes.len()];
+                for (offset, code) in offsets.iter_mut().zip(codes) {
+                    let above = code.wrapping_sub(self.least);
+                    *offset = if above < self.cells as u64 - 1 { above as u32 } else { NONE };
+                }
+                offsets
+            },
+        )
+    }
 }
 
 impl Layout for DenseLayout {
@@ -57,11 +72,7 @@ pub(super) struct Dense {
 
 impl Dense {
     pub(super) fn find(&self, codes: &[u64]) -> Vec<u32> {
-        let layout = self.layout;
-        let homes: Vec<u32> = Simd::detect().run(
-            #[inline(always)]
-            |_| codes.iter().map(|code| layout.home(*code)).collect(),
-        );
-        gather_values(&self.rows, &homes)
+        // An offset out of range gathers the last cell, which is empty.
+        gather_values(&self.rows, &self.layout.offsets(codes))
     }
 }

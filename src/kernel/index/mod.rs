@@ -12,10 +12,10 @@ use arrow::buffer::BooleanBuffer;
 
 use super::cpu::Simd;
 use buckets::Buckets;
-use dense::Dense;
+use dense::{Dense, DenseLayout};
 use screen::{Bits, Screen};
 
-pub(super) use build::{Alias, Coded, Repeats, Runs, build};
+pub(super) use build::{Alias, Coded, Rows, build};
 
 /// A way to place codes in cells. The cells are cut into partitions of `1 << shift()`, and a code
 /// never leaves the partition of its home cell, so partitions are filled independently.
@@ -48,6 +48,8 @@ pub(super) struct Index {
 }
 
 enum Cells {
+    /// The codes are consecutive and the rows are in their order, so no cells are needed.
+    Gapless(DenseLayout),
     Dense(Dense),
     Hashed(Buckets),
 }
@@ -66,6 +68,7 @@ impl Index {
     /// The row of each code, or `NONE`.
     pub fn find(&self, codes: &[u64]) -> Vec<u32> {
         match &self.cells {
+            Cells::Gapless(layout) => layout.offsets(codes),
             Cells::Dense(dense) => dense.find(codes),
             Cells::Hashed(buckets) => buckets.find(Simd::detect(), codes),
         }
@@ -82,12 +85,13 @@ impl Index {
         if self.mostly_missing.load(Relaxed) != mostly_missing {
             self.mostly_missing.store(mostly_missing, Relaxed);
         }
-        if mostly_missing && self.screen.get().is_none() {
+        if mostly_missing && self.screen.get().is_none() && !matches!(self.cells, Cells::Gapless(_)) {
             // One caller crosses the line and builds the screen; the others go on without.
             let price = self.cell_bytes() / 32 + 4096;
             let before = self.misses.fetch_add(probes - hits, Relaxed);
             if before < price && before + probes - hits >= price {
                 self.screen.get_or_init(|| match &self.cells {
+                    Cells::Gapless(_) => unreachable!("a subtraction needs no screen"),
                     Cells::Dense(dense) => Screen::of_dense(dense, self.bits),
                     Cells::Hashed(buckets) => Screen::of_buckets(buckets, self.bits),
                 });
@@ -97,6 +101,7 @@ impl Index {
 
     fn cell_bytes(&self) -> usize {
         match &self.cells {
+            Cells::Gapless(_) => 0,
             Cells::Dense(dense) => size_of_val(&dense.rows[..]),
             Cells::Hashed(buckets) => buckets.bytes(),
         }
