@@ -41,3 +41,8 @@ pub use size::{Size, parse_bytes};
 pub mod prelude {
     pub use crate::{JoinHint, SkewJoinContext, SkewJoinExt, broadcast, hint};
 }
+
+/// Compiles the Rust in the manual.
+#[cfg(all(doctest, feature = "sql", feature = "distributed"))]
+#[doc = concat!(include_str!("../docs/hints.md"), include_str!("../docs/cluster.md"))]
+struct Manual;

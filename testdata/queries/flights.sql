@@ -5,7 +5,7 @@ WHERE a.month <= 3
 GROUP BY a.carrier ORDER BY pairs DESC;
 
 -- Three airports hold all the keys: each late flight against its airport's hours of fog.
-SELECT count(*) AS pairs, avg(w.wind_speed) AS wind
+SELECT count(*) AS pairs, round(avg(w.wind_speed), 2) AS wind
 FROM flights f JOIN weather w ON f.origin = w.origin
 WHERE f.dep_delay > 30 AND w.visib < 2;
 
@@ -21,7 +21,7 @@ FROM flights a
 WHERE a.month = 1 AND EXISTS (SELECT 1 FROM flights b WHERE b.dest = a.dest AND b.month = 7);
 
 -- A star: every flight with its plane, if known, and the weather of its hour.
-SELECT p.manufacturer, count(*) AS flights, avg(w.temp) AS temperature
+SELECT p.manufacturer, count(*) AS flights, round(avg(w.temp), 2) AS temperature
 FROM flights f
 LEFT JOIN planes p ON f.tailnum = p.tailnum
 JOIN weather w ON f.origin = w.origin AND f.month = w.month AND f.day = w.day AND f.hour = w.hour
