@@ -1,6 +1,7 @@
 //! Installing the extension, and what it adds to a session.
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -24,6 +25,7 @@ pub trait SkewJoinExt {
     /// planner, options and tables, and a second call changes nothing.
     ///
     /// On a builder, call it after `with_config` and after any call that replaces a list of rules.
+    /// On a context, call it before any `PREPARE`: DataFusion can't carry prepared statements over.
     #[must_use]
     fn with_skew_join(self) -> Self;
 }
@@ -68,12 +70,39 @@ impl SkewJoinExt for SessionContext {
             .iter()
             .any(|rule| (rule.as_ref() as &dyn Any).is::<PlanAdaptiveJoin>())
         {
-            let builder = SessionStateBuilder::new_from_existing(state.clone());
+            let mut builder = SessionStateBuilder::new_from_existing(state.clone());
+            *builder.scalar_functions() =
+                Some(in_order(state.scalar_functions(), |f| (f.name(), f.aliases())));
+            *builder.aggregate_functions() =
+                Some(in_order(state.aggregate_functions(), |f| (f.name(), f.aliases())));
+            *builder.window_functions() =
+                Some(in_order(state.window_functions(), |f| (f.name(), f.aliases())));
+            *builder.higher_order_functions() =
+                Some(in_order(state.higher_order_functions(), |f| (f.name(), f.aliases())));
             *state = builder.with_session_id(state.session_id().to_owned()).with_skew_join().build();
         }
         drop(state);
         self
     }
+}
+
+/// The functions in an order that gives each name back to its holder when they are registered anew.
+/// A builder takes them in any order, so a built-in that survives under an alias can displace the
+/// user's replacement for it.
+fn in_order<F>(by_name: &HashMap<String, Arc<F>>, names: fn(&F) -> (&str, &[String])) -> Vec<Arc<F>> {
+    fn times_replaced<F>(
+        function: &Arc<F>,
+        by_name: &HashMap<String, Arc<F>>,
+        names: fn(&F) -> (&str, &[String]),
+    ) -> usize {
+        let (name, aliases) = names(function);
+        let holders = aliases.iter().map(String::as_str).chain([name]).filter_map(|name| by_name.get(name));
+        let successors = holders.filter(|holder| !Arc::ptr_eq(holder, function));
+        successors.map(|successor| 1 + times_replaced(successor, by_name, names)).max().unwrap_or(0)
+    }
+    let mut functions: Vec<Arc<F>> = by_name.values().cloned().collect();
+    functions.sort_by_cached_key(|function| std::cmp::Reverse(times_replaced(function, by_name, names)));
+    functions
 }
 
 /// What a context can do once the extension is installed.

@@ -165,7 +165,10 @@ fn install(ctx: &SessionContext, mode: &Mode) {
         let state = SessionStateBuilder::new_from_existing(ctx.state())
             .with_runtime_env(runtime.build_arc().unwrap())
             .build();
-        *ctx.state_ref().write() = state;
+        let before = std::mem::replace(&mut *ctx.state_ref().write(), state);
+        // Rebuilding a state can let a built-in displace the Spark function that replaced it.
+        let functions = before.scalar_functions().iter().filter(|(name, function)| *name == function.name());
+        functions.for_each(|(_, function)| ctx.register_udf(function.as_ref().clone()));
     }
 }
 
@@ -220,7 +223,7 @@ async fn run_file(path: &Path, mode: Option<&Mode>, known: &mut Known, counts: &
         let outcome = runner.run_async(record).await;
         let last = last.lock().unwrap().take();
         let is_select =
-            ["select", "with"].iter().any(|start| sql.trim_start().to_lowercase().starts_with(start));
+            ["select", "with", "("].iter().any(|start| sql.trim_start().to_lowercase().starts_with(start));
         let Some(mode) = mode else {
             known.failing_on_stock.extend(outcome.is_err().then_some(number));
             known.without_joins.extend(

@@ -14,6 +14,7 @@ use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::SessionState;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::limit::LocalLimitExec;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion_distributed::{DistributedConfig, get_distributed_worker_resolver};
@@ -32,8 +33,8 @@ use crate::size::Size;
 /// clustered table shows all its heavy keys.
 const STRETCHES: usize = 128;
 
-/// The batches to read of each stretch.
-const BATCHES: usize = 2;
+/// The rows to read of each stretch.
+const STRETCH_ROWS: usize = 8192;
 
 /// An input this small is read whole: it has too few row groups to be sampled in stretches.
 const WHOLE_ROWS: usize = 4_000_000;
@@ -90,6 +91,8 @@ async fn annotate(
     options.execution.target_partitions = STRETCHES;
     options.optimizer.repartition_file_min_size = 0;
     options.optimizer.enable_round_robin_repartition = false;
+    // From a shared queue, all stretches would take the first few of many files.
+    options.execution.enable_file_stream_work_stealing = false;
     let mut findings = Vec::new();
     for join in &joins {
         findings.push(scout(join, &local, state, config, tasks).await?);
@@ -173,9 +176,19 @@ impl Scan {
             .map(|(i, column)| Expr::Column((*column).clone()).alias(format!("key{i}")));
         let plan = LogicalPlanBuilder::from(self.logical.clone()).project(aliased)?.build()?;
         let plan = DefaultPhysicalPlanner::default().create_physical_plan(&plan, local).await?;
-        let large = self.estimate.size.filter(|size| size.rows > WHOLE_ROWS);
-        let batches = if large.is_some() || self.estimate.size.is_none() { BATCHES } else { usize::MAX };
-        let profile = sample(plan, batches, state.task_ctx()).await?;
+        // The cap goes on the scan: a selective filter above it could otherwise read everything.
+        let mut capped = false;
+        let plan = plan.transform_up(|node| {
+            if !node.children().is_empty()
+                || estimate(&node, None)?.size.is_some_and(|size| size.rows <= WHOLE_ROWS)
+            {
+                return Ok(Transformed::no(node));
+            }
+            capped = true;
+            Ok(Transformed::yes(Arc::new(LocalLimitExec::new(node, STRETCH_ROWS)) as _))
+        });
+        let profile = sample(plan.data()?, state.config().target_partitions(), local.task_ctx()).await?;
+        let large = self.estimate.size.filter(|size| capped && size.rows > profile.rows());
         let columns = columns.into_iter().map(|column| column.name.clone()).collect();
         Ok(Some(KnownKeys {
             columns,

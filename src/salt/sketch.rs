@@ -98,17 +98,16 @@ pub(super) fn as_batch(columns: Vec<ArrayRef>) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new(Arc::new(schema), columns)?)
 }
 
-/// Profiles a plan whose columns are a key, from the first `batches` batches of each partition.
+/// Profiles a plan whose columns are a key, reading `at_once` partitions at a time.
 pub(crate) async fn sample(
     plan: Arc<dyn ExecutionPlan>,
-    batches: usize,
+    at_once: usize,
     context: Arc<TaskContext>,
 ) -> Result<KeyProfile> {
     let partitions = futures::stream::iter(0..plan.output_partitioning().partition_count());
-    let open = |partition| plan.execute(partition, Arc::clone(&context)).map(|stream| stream.take(batches));
-    // A repartition only runs on while all of its partitions are read.
-    let at_once = (batches < usize::MAX).then(|| context.session_config().target_partitions());
-    let mut batches = partitions.map(open).try_flatten_unordered(at_once);
+    let mut batches = partitions
+        .map(|partition| plan.execute(partition, Arc::clone(&context)))
+        .try_flatten_unordered(at_once);
     let mut sketch = KeySketch::default();
     while let Some(batch) = batches.try_next().await? {
         sketch.add(batch.columns(), Size::of(&batch))?;

@@ -5,7 +5,7 @@ use std::process::{Child, Stdio};
 
 use datafusion::common::Result;
 use datafusion::execution::SessionStateBuilder;
-use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::{displayable, execute_stream};
 use datafusion::prelude::*;
 use datafusion_distributed::{DistributedExt, SessionStateBuilderExt, WorkerResolver};
 use datafusion_skewjoin::prelude::*;
@@ -153,6 +153,23 @@ async fn hot_keys_are_spread_over_the_tasks() {
     }
     execute(&ctx, "SET skewjoin.skew_split = false").await;
     assert!(check(&ctx, JOIN).await.balance().unwrap() > 2.0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_in_the_last_of_many_files_is_found() {
+    let cluster = Cluster::start(&[]).await;
+    let folder = cluster.folder.path().join("late/").display().to_string();
+    let rows = "SELECT CASE WHEN i < 3000000 THEN i % 100000 ELSE 7 END AS k, 100 + i / 10000 AS part \
+                FROM range(4200000) t(i)";
+    execute(
+        &session("").await,
+        &format!("COPY ({rows}) TO '{folder}' STORED AS PARQUET PARTITIONED BY (part)"),
+    )
+    .await;
+    let table = format!("CREATE EXTERNAL TABLE late STORED AS PARQUET LOCATION '{folder}'");
+    let ctx = cluster.session(&format!("{NO_BROADCAST}; {table}")).await;
+    let plan = plan(&ctx, "SELECT count(*) FROM late l JOIN dims d ON l.k = d.k").await;
+    assert_contains(&displayable(plan.as_ref()).indent(false).to_string(), "SaltExec: keys=1");
 }
 
 #[tokio::test(flavor = "multi_thread")]

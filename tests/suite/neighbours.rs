@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use arrow::datatypes::DataType;
 use async_trait::async_trait;
 use datafusion::catalog::Session;
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::context::QueryPlanner;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{ColumnarValue, LogicalPlan, Volatility};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::ExecutionPlan;
@@ -101,6 +102,17 @@ async fn installing_keeps_tables_and_options_and_twice_changes_nothing() {
         Threshold::Bytes(123)
     );
     assert_eq!(run(&ctx, "SELECT * FROM t").await.rows(), ["1"]);
+}
+
+#[tokio::test]
+async fn a_function_that_replaced_a_built_in_stays_in_its_place() {
+    // The built-in lives on under its alias, and which of the two came first was down to chance.
+    for _ in 0..12 {
+        let ctx = SessionContext::new();
+        let answer = Arc::new(|_: &[ColumnarValue]| Ok(ColumnarValue::Scalar(42.into())));
+        ctx.register_udf(create_udf("date_trunc", vec![], DataType::Int32, Volatility::Immutable, answer));
+        assert_eq!(run(&ctx.with_skew_join(), "SELECT date_trunc()").await.rows(), ["42"]);
+    }
 }
 
 #[tokio::test]
