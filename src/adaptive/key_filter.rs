@@ -11,12 +11,10 @@ use datafusion::common::{Result, Statistics};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
-use datafusion::physical_plan::coalesce::LimitedBatchCoalescer;
 use datafusion::physical_plan::filter_pushdown::{
     ChildPushdownResult, FilterDescription, FilterPushdownPhase, FilterPushdownPropagation, PushedDown,
 };
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, StatisticsArgs,
     apply_expression_roots,
@@ -210,8 +208,7 @@ impl ExecutionPlan for KeyFilterExec {
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let metrics = BaselineMetrics::new(&self.metrics, partition);
-        let coalescer =
-            LimitedBatchCoalescer::new(self.schema(), context.session_config().batch_size(), None);
+        let batch_size = context.session_config().batch_size();
         let mut sieve =
             Sieve { filters: self.filters.clone(), parents: self.parents, chosen: Vec::new(), batches: 0 };
         let compute = metrics.elapsed_compute().clone();
@@ -219,9 +216,6 @@ impl ExecutionPlan for KeyFilterExec {
             let _timer = compute.timer();
             sieve.sift(batch?)
         });
-        Ok(Box::pin(RecordBatchStreamAdapter::new(
-            self.schema(),
-            deliver(sifted.boxed(), coalescer, metrics),
-        )))
+        Ok(deliver(sifted.boxed(), self.schema(), batch_size, None, metrics))
     }
 }

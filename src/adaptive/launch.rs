@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
+use arrow::compute::BatchCoalescer;
+use arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext, async_try_stream};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::ExecutionPlanProperties;
-use datafusion::physical_plan::coalesce::{LimitedBatchCoalescer, PushBatchStatus};
 use datafusion::physical_plan::metrics::{BaselineMetrics, MetricBuilder, RecordOutput, SpillMetrics};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
 use super::director::Director;
@@ -77,8 +78,7 @@ impl Launcher {
             self.shared_run(join, name, partition, &context)?.worker(partition, compute)
         };
         let (schema, batch_size) = (join.definition.schema(), context.session_config().batch_size());
-        let coalescer = LimitedBatchCoalescer::new(Arc::clone(&schema), batch_size, join.definition.fetch());
-        Ok(Box::pin(RecordBatchStreamAdapter::new(schema, deliver(rows, coalescer, metrics))))
+        Ok(deliver(rows, schema, batch_size, join.definition.fetch(), metrics))
     }
 
     /// A partition that is executed a second time starts a new run.
@@ -143,7 +143,7 @@ fn open(
             let stream = futures::stream::once(async move { child.execute(partition, context) });
             let record =
                 move |batch: Result<_>| batch.and_then(|batch| stats.record(&tap, &batch).map(|()| batch));
-            futures::TryStreamExt::try_flatten(stream).map(record).boxed()
+            stream.try_flatten().map(record).boxed()
         };
         Ok(partitions.map(open).collect())
     })
@@ -178,27 +178,37 @@ fn start(
     })
 }
 
-/// Merges small batches, stops at the fetch limit, and counts the output.
+/// Merges small batches, keeping their order; stops at the fetch limit; and counts the output.
 pub(super) fn deliver(
     mut rows: Batches,
-    mut coalescer: LimitedBatchCoalescer,
+    schema: SchemaRef,
+    batch_size: usize,
+    fetch: Option<usize>,
     metrics: BaselineMetrics,
-) -> Batches {
-    let output = async_try_stream(|mut emitter| async move {
-        while let Some(batch) = rows.next().await {
-            if coalescer.push_batch(batch?)? == PushBatchStatus::LimitReached {
-                break;
+) -> SendableRecordBatchStream {
+    // Copying a batch that is a quarter full costs more than the operators above would save.
+    let mut coalescer = BatchCoalescer::new(Arc::clone(&schema), batch_size)
+        .with_biggest_coalesce_batch_size(Some(batch_size / 4));
+    let mut wanted = fetch.unwrap_or(usize::MAX);
+    let output = async_try_stream(move |mut emitter| async move {
+        while wanted > 0
+            && let Some(mut batch) = rows.try_next().await?
+        {
+            if batch.num_rows() > wanted {
+                batch = batch.slice(0, wanted);
             }
+            wanted -= batch.num_rows();
+            coalescer.push_batch(batch)?;
             while let Some(batch) = coalescer.next_completed_batch() {
                 emitter.emit(batch.record_output(&metrics)).await;
             }
         }
         drop(rows);
-        coalescer.finish()?;
-        while let Some(batch) = coalescer.next_completed_batch() {
+        coalescer.finish_buffered_batch()?;
+        if let Some(batch) = coalescer.next_completed_batch() {
             emitter.emit(batch.record_output(&metrics)).await;
         }
         Ok(())
     });
-    output.boxed()
+    Box::pin(RecordBatchStreamAdapter::new(schema, output))
 }

@@ -167,11 +167,11 @@ impl SaltLayout {
             PerSide::try_from_fn(|side| profiles[side].arranged(types.iter().cloned().enumerate()))?;
         let (emit, residual) = (Emit::of(*join.join_type()), join.filter().is_some());
         let null_safe = join.null_equality() == NullEquality::NullEqualsNull;
-        let keys = merge(&profiles, null_safe, emit.pairs || residual)?;
+        let (keys, rare_rows) = merge(&profiles, null_safe, emit.pairs || residual)?;
         let size = profiles.left.size + profiles.right.size;
         let totals = Totals {
             input: size.rows.max(1) as f64,
-            pairs: keys.iter().map(|key| key.pairs).sum::<f64>().max(1.0),
+            pairs: keys.iter().fold(rare_rows, |pairs, key| pairs + key.pairs).max(1.0),
         };
 
         let is_hot = |key: &Key| {
@@ -247,26 +247,33 @@ impl SaltLayout {
     }
 }
 
-/// The keys of both profiles that can match.
-fn merge(profiles: &PerSide<KeyProfile>, null_safe: bool, pairs: bool) -> Result<Vec<Key>> {
+/// The keys that can match and that either profile repeats; and the rows of all others that can
+/// match, which are too many to weigh one by one and spread evenly anyway.
+fn merge(profiles: &PerSide<KeyProfile>, null_safe: bool, pairs: bool) -> Result<(Vec<Key>, f64)> {
+    let identities = PerSide::try_from_fn(|side| identities(&profiles[side].keys))?;
+    let can_match = |side: Side, index: usize| null_safe || !profiles[side].has_null(index);
     let mut keys: Vec<Key> = Vec::new();
-    let mut positions = HashMap::with_capacity(profiles.left.counts.len() + profiles.right.counts.len());
+    let mut positions = HashMap::new();
+    for side in Side::BOTH {
+        for index in (0..profiles[side].repeated()).filter(|index| can_match(side, *index)) {
+            positions.entry(identities[side][index]).or_insert_with(|| {
+                let (rows, reliable) = Default::default();
+                keys.push(Key { example: (side, index), rows, reliable, pairs: 0.0 });
+                keys.len() - 1
+            });
+        }
+    }
+    let mut rare_rows = 0.0;
     for side in Side::BOTH {
         let profile = &profiles[side];
-        for (index, identity) in identities(&profile.keys)?.into_iter().enumerate() {
-            if !null_safe && profile.has_null(index) {
+        for (index, identity) in
+            identities[side].iter().enumerate().filter(|(index, _)| can_match(side, *index))
+        {
+            let Some(position) = positions.get(identity) else {
+                rare_rows += profile.counts[index];
                 continue;
-            }
-            let position = *positions.entry(identity).or_insert(keys.len());
-            if position == keys.len() {
-                keys.push(Key {
-                    example: (side, index),
-                    rows: PerSide::default(),
-                    reliable: PerSide::default(),
-                    pairs: 0.0,
-                });
-            }
-            let key = &mut keys[position];
+            };
+            let key = &mut keys[*position];
             (key.rows[side], key.reliable[side]) = (profile.counts[index], profile.is_reliable(index));
             if key.rows[side] > key.rows[side.other()] {
                 key.example = (side, index);
@@ -280,7 +287,7 @@ fn merge(profiles: &PerSide<KeyProfile>, null_safe: bool, pairs: bool) -> Result
             false => key.rows.left.max(key.rows.right),
         };
     }
-    Ok(keys)
+    Ok((keys, rare_rows))
 }
 
 /// The grid that copies the fewest rows, or `None` if no allowed grid would lighten the key.

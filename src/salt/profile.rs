@@ -47,12 +47,13 @@ pub(crate) struct DeclaredKeys {
 
 impl KeyProfile {
     pub(super) fn of_sample(sample: &RecordBatch, size: Size) -> Result<Self> {
-        let mut counted: HashMap<u64, (u32, usize)> = HashMap::with_capacity(sample.num_rows());
+        let mut firsts: HashMap<u64, u32> = HashMap::with_capacity(sample.num_rows());
+        let mut counts = vec![0u32; sample.num_rows()];
         for (hash, row) in identities(sample.columns())?.into_iter().zip(0..) {
-            counted.entry(hash).or_insert((row, 0)).1 += 1;
+            counts[*firsts.entry(hash).or_insert(row) as usize] += 1;
         }
-        let mut counted: Vec<(u32, usize)> = counted.into_values().collect();
-        counted.sort_unstable_by_key(|(row, count)| (std::cmp::Reverse(*count), *row));
+        let mut counted: Vec<(u32, u32)> = (0..).zip(counts).filter(|(_, count)| *count > 0).collect();
+        counted.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
         let scale = size.rows as f64 / sample.num_rows() as f64;
         let (rows, counts): (Vec<u32>, Vec<f64>) =
             counted.iter().map(|(row, count)| (*row, *count as f64 * scale)).unzip();
@@ -107,6 +108,11 @@ impl KeyProfile {
 
     pub(super) fn is_reliable(&self, key: usize) -> bool {
         self.is_exact() || self.counts[key] >= self.scale * MIN_SAMPLES
+    }
+
+    /// How many keys the sample met more than once, or all if it is exact. They come first.
+    pub(super) fn repeated(&self) -> usize {
+        self.counts.partition_point(|count| self.is_exact() || *count > self.scale * 1.5)
     }
 
     pub(super) fn has_null(&self, key: usize) -> bool {
