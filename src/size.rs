@@ -24,6 +24,19 @@ impl Size {
         Self { rows: batch.num_rows(), bytes: batch.columns().iter().map(used_bytes).sum() }
     }
 
+    /// Like [`Size::of`], from the first rows alone: measuring strings takes a pass over them.
+    pub(crate) fn about(batch: &RecordBatch) -> Self {
+        const SAMPLE: usize = 256;
+        let rows = batch.num_rows();
+        let bytes = |column: &ArrayRef| match column.data_type() {
+            DataType::Utf8View | DataType::BinaryView if rows > SAMPLE => {
+                used_bytes(&column.slice(0, SAMPLE)) * rows / SAMPLE
+            }
+            _ => used_bytes(column),
+        };
+        Self { rows, bytes: batch.columns().iter().map(bytes).sum() }
+    }
+
     /// The size of a finished table of these rows. The lighter side is the one to build.
     pub(crate) fn weight(self) -> usize {
         self.bytes.saturating_add(self.rows.saturating_mul(Self::INDEX_BYTES_PER_ROW))

@@ -139,7 +139,8 @@ impl Director {
                     let (build, probe) = inputs.split(side);
                     let (batches, held) = build.into_parts().0.into_resident();
                     memory.absorb(held);
-                    let summary = self.filters.summarize(&self.spec, side, &batches)?;
+                    let probed = PerSide::new(self.join.left(), self.join.right())[side.other()];
+                    let summary = self.filters.summarize(&self.spec, side, &batches, probed.as_ref())?;
                     let stage = self.build(self.emit, (side, batches), memory, None).await?;
                     self.filters.publish(summary, &stage)?;
                     return Ok(Prepared::Broadcast(stage, probe));

@@ -6,12 +6,13 @@ use std::sync::{Arc, Weak};
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::datatypes::{DataType, Schema};
-use datafusion::common::{HashSet, Result, ScalarValue};
+use datafusion::common::{ColumnStatistics, HashSet, Result, ScalarValue};
 use datafusion::functions_aggregate::min_max::{MaxAccumulator, MinAccumulator};
 use datafusion::logical_expr::{Accumulator, ColumnarValue, Operator};
-use datafusion::physical_expr::expressions::{BinaryExpr, DynamicFilterPhysicalExpr, in_list, lit};
+use datafusion::physical_expr::expressions::{BinaryExpr, Column, DynamicFilterPhysicalExpr, in_list, lit};
 use datafusion::physical_expr::{PhysicalExpr, PhysicalExprRef, conjunction, split_conjunction};
 use datafusion::physical_expr_common::utils::evaluate_expressions_to_arrays;
+use datafusion::physical_plan::{ExecutionPlan, StatisticsArgs, StatisticsContext};
 
 use super::director::Stage;
 use crate::kernel::JoinSpec;
@@ -60,12 +61,13 @@ impl DynamicFilters {
         self.iter().for_each(|filter| filter.mark_complete());
     }
 
-    /// `batches` must be all of side `build`.
+    /// `batches` must be all of side `build`; `probed` is the other side's plan.
     pub fn summarize(
         &self,
         spec: &JoinSpec,
         build: Side,
         batches: &[RecordBatch],
+        probed: &dyn ExecutionPlan,
     ) -> Result<Option<Summary>> {
         let probe = build.other();
         if self.0[probe].is_none() {
@@ -74,6 +76,7 @@ impl DynamicFilters {
         let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
         let columns =
             batches.iter().map(|batch| spec.key_columns(build, batch)).collect::<Result<Vec<_>>>()?;
+        let statistics = StatisticsContext::new().compute(probed, &StatisticsArgs::new())?;
         let mut conditions = Vec::new();
         for (position, key) in spec.keys[probe].iter().enumerate() {
             let chunks: Vec<&ArrayRef> = columns.iter().map(|columns| &columns[position]).collect();
@@ -84,7 +87,9 @@ impl DynamicFilters {
             {
                 continue;
             }
-            conditions.extend(bounds(key, &data_type, &chunks)?);
+            let known =
+                key.downcast_ref::<Column>().and_then(|key| statistics.column_statistics.get(key.index()));
+            conditions.extend(bounds(key, &data_type, &chunks, known)?);
             if rows <= MAX_ROWS_FOR_LIST {
                 conditions.extend(list(key, &spec.inputs[probe], &chunks)?);
             }
@@ -99,19 +104,33 @@ impl DynamicFilters {
     }
 }
 
-fn bounds(key: &PhysicalExprRef, data_type: &DataType, chunks: &[&ArrayRef]) -> Result<Vec<PhysicalExprRef>> {
+/// Leaves out a bound that all keys are `known` to meet: a scan would test it anew for each file.
+fn bounds(
+    key: &PhysicalExprRef,
+    data_type: &DataType,
+    chunks: &[&ArrayRef],
+    known: Option<&ColumnStatistics>,
+) -> Result<Vec<PhysicalExprRef>> {
     let (mut least, mut greatest) =
         (MinAccumulator::try_new(data_type)?, MaxAccumulator::try_new(data_type)?);
     for chunk in chunks {
         least.update_batch(std::slice::from_ref(chunk))?;
         greatest.update_batch(std::slice::from_ref(chunk))?;
     }
-    let bounds = [(Operator::GtEq, least.evaluate()?), (Operator::LtEq, greatest.evaluate()?)];
-    let condition = |(op, bound): (Operator, ScalarValue)| match bound.is_null() {
-        true => lit(false),
-        false => Arc::new(BinaryExpr::new(Arc::clone(key), op, lit(bound))) as _,
-    };
-    Ok(bounds.map(condition).into())
+    let (least, greatest) = (least.evaluate()?, greatest.evaluate()?);
+    if least.is_null() {
+        return Ok(vec![lit(false)]);
+    }
+    let min = known.and_then(|known| known.min_value.get_value()).filter(|min| !min.is_null());
+    let max = known.and_then(|known| known.max_value.get_value()).filter(|max| !max.is_null());
+    let bounds = [
+        (min.is_some_and(|min| *min >= least), Operator::GtEq, least),
+        (max.is_some_and(|max| *max <= greatest), Operator::LtEq, greatest),
+    ];
+    let cutting = bounds.into_iter().filter(|(met, ..)| !met);
+    Ok(cutting
+        .map(|(_, op, bound)| Arc::new(BinaryExpr::new(Arc::clone(key), op, lit(bound))) as _)
+        .collect())
 }
 
 /// A short list lets a scan skip row groups that lie between the keys, and use its Bloom filters.

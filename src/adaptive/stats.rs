@@ -66,7 +66,9 @@ pub(super) struct Tap {
 
 impl Stats {
     pub fn record(&self, tap: &Tap, batch: &RecordBatch) -> Result<()> {
-        let size = Size::of(batch);
+        // Once a broadcast is settled, the bytes that stream past it are only for show.
+        let settled = tap.partition.is_none() && tap.sketch.is_none() && self.facts.lock().outcome.is_some();
+        let size = if settled { Size::about(batch) } else { Size::of(batch) };
         if let Some(spec) = &tap.sketch {
             let keys = spec.key_columns(tap.side, batch)?;
             self.sketches[tap.side].lock().add(&keys, size)?;

@@ -74,7 +74,7 @@ impl Screen {
 
     /// Which of the codes the table may hold.
     pub fn admit(&self, codes: &[u64]) -> BooleanBuffer {
-        let (bits, words) = (self.bits, &self.words[..]);
+        let (bits, words) = (self.bits, &self.words[..self.bits.words()]);
         Simd::detect().run(
             #[inline(always)]
             |_| {
@@ -82,11 +82,14 @@ impl Screen {
                 for (position, code) in positions.iter_mut().zip(codes) {
                     *position = bits.position(*code);
                 }
-                let test = |position: &u32| words[*position as usize / 64] >> (position % 64) & 1;
-                let pack = |positions: &[u32; 64]| {
-                    positions.iter().rev().fold(0, |word, position| word << 1 | test(position)).to_le()
-                };
-                let admitted: Vec<u64> = positions.as_chunks().0.iter().map(pack).collect();
+                // SAFETY: there are `bits.words()` words, which cover every position of `bits`, and 0.
+                let word = |position: &u32| unsafe { *words.get_unchecked(*position as usize / 64) };
+                let test = |position: &u32| word(position) >> (position % 64) & 1;
+                let mut admitted = vec![0u64; positions.len() / 64];
+                for (word, positions) in admitted.iter_mut().zip(positions.as_chunks::<64>().0) {
+                    *word =
+                        positions.iter().rev().fold(0, |word, position| word << 1 | test(position)).to_le();
+                }
                 BooleanBuffer::new(admitted.into(), 0, codes.len())
             },
         )
