@@ -17,8 +17,8 @@ pub struct Workload {
     pub duplicates: u64,
     /// The share of probe rows that match.
     pub matching: f64,
-    /// The share of probe rows that have the first key.
-    pub hot: f64,
+    /// What each table has in place of its evenly drawn `n`, given `i` and a random `u` below 1.
+    pub skew: [&'static str; 2],
     pub storage: Storage,
     pub partitions: usize,
     pub sql: String,
@@ -42,24 +42,19 @@ impl Workload {
             let first = format!("((i * 48271 + {}) % 2147483647)", (seed * 7 + stream) * 104_729);
             format!("(({first} * {first} % 2147483647) * 69621 % 2147483647 / 2147483647.0)")
         };
-        let wanted = format!(
-            "CASE WHEN {} < {} THEN 0 ELSE CAST({} * {} AS BIGINT) END",
-            draw(1),
-            self.hot,
-            draw(2),
-            keys as f64 / self.matching
-        );
+        let wanted = format!("CAST({} * {} AS BIGINT)", draw(2), keys as f64 / self.matching);
         // With few matches, the build keys lie all over the probe keys' range.
         let spacing = (1.0 / self.matching).round();
         let tables = [
             ("build", self.build_rows, format!("i * 7919 % {keys} * {spacing}")),
             ("probe", self.probe_rows, wanted),
         ];
-        for ((name, rows, number), payload) in tables.into_iter().zip(self.payload) {
+        for (table, (name, rows, number)) in tables.into_iter().enumerate() {
             let order = if self.storage == Storage::Sorted { "ORDER BY k" } else { "" };
+            let even = format!("SELECT i, {number} AS n, {} AS u FROM range({rows}) t(i)", draw(1));
             let rows = format!(
-                "SELECT {}, i % 997 AS v{payload} FROM (SELECT i, {number} AS n FROM range({rows}) t(i)) {order}",
-                self.key
+                "SELECT {}, i % 997 AS v{} FROM (SELECT i, {} AS n FROM ({even})) {order}",
+                self.key, self.payload[table], self.skew[table]
             );
             let file = folder.join(format!("{name}.parquet")).display().to_string();
             let copy = match self.storage {

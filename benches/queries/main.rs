@@ -1,6 +1,7 @@
 //! Whole queries on Parquet, beside stock DataFusion, through SQL and through the DataFrame API.
 //! `SKEWJOIN_SEED` picks other data.
 
+mod cancel;
 mod data;
 mod workloads;
 
@@ -37,7 +38,8 @@ fn queries(criterion: &mut Criterion) {
     let seed = std::env::var("SKEWJOIN_SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut workloads = workloads::all();
     let framed = workloads.iter().filter(|workload| {
-        ["keys/sparse", "keys/hot", "keys/long_string", "size/ten_by_ten"].contains(&workload.name.as_str())
+        ["keys/sparse", "skew/hot_key", "keys/long_string", "size/ten_by_ten"]
+            .contains(&workload.name.as_str())
     });
     let framed = framed.map(|workload| data::Workload {
         name: format!("dataframe/{}", workload.name),
@@ -79,6 +81,6 @@ fn queries(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().sample_size(10).nresamples(2000).warm_up_time(Duration::from_millis(100)).measurement_time(Duration::from_millis(500));
-    targets = queries
+    targets = queries, cancel::cancel
 }
 criterion_main!(benches);

@@ -21,7 +21,7 @@ pub fn all() -> Vec<Workload> {
         payload: ["", ""],
         duplicates: 1,
         matching: 1.0,
-        hot: 0.0,
+        skew: ["n", "n"],
         storage: Storage::OneFile,
         partitions: 2,
         sql: format!("{TOTALS} {JOIN}"),
@@ -52,7 +52,27 @@ pub fn all() -> Vec<Workload> {
     add("keys/dictionary", &|w| {
         (w.key, w.build_rows) = ("arrow_cast('name ' || n, 'Dictionary(Int32, Utf8)') AS k", 2000)
     });
-    add("keys/hot", &|w| w.hot = 0.9);
+
+    let hot = ["n", "CASE WHEN u < 0.9 THEN 0 ELSE n END"];
+    let zipf = ["n", "CAST(pow(500000.0, pow(u, 1.5)) AS BIGINT) - 1"];
+    let nulls = ["n", "CASE WHEN u >= 0.8 THEN n END"];
+    let both = ["CASE WHEN i % 100 = 0 THEN 0 ELSE n END", "CASE WHEN i % 800 = 0 THEN 0 ELSE n END"];
+    let exists = |test: &str| {
+        format!("SELECT count(*), sum(v) FROM build b WHERE {test} (SELECT 1 FROM probe p WHERE p.k = b.k)")
+    };
+    for (name, skew, sql) in [
+        ("hot_key", hot, format!("{TOTALS} {JOIN}")),
+        ("zipf", zipf, format!("{TOTALS} {JOIN}")),
+        ("null_keys_left", nulls, format!("{TOTALS} {}", JOIN.replace("JOIN", "LEFT JOIN"))),
+        ("hot_key_full", hot, format!("{TOTALS} {}", JOIN.replace("JOIN", "FULL JOIN"))),
+        ("both_sides", both, format!("{TOTALS} {JOIN}")),
+        ("both_sides_residual", both, format!("{TOTALS} {JOIN} AND p.v BETWEEN b.v AND b.v + 5")),
+        ("both_sides_semi", both, exists("EXISTS")),
+        ("hot_key_anti", hot, exists("NOT EXISTS")),
+    ] {
+        add(&format!("skew/{name}"), &|w| (w.skew, w.sql) = (skew, sql.clone()));
+    }
+    add("skew/zipf_strings", &|w| (w.skew, w.key) = (zipf, "'customer number ' || n AS k"));
 
     add("payload/none", &|w| w.sql = format!("SELECT count(*) {JOIN}"));
     for (name, payload, select) in [

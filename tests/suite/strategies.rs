@@ -151,6 +151,26 @@ async fn a_finished_build_prunes_the_probe_scan() {
 }
 
 #[tokio::test]
+async fn a_scan_gets_only_the_bounds_that_could_prune_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("facts.parquet").display().to_string();
+    let ctx = session(&format!(
+        "COPY (SELECT 100 + i % 100 AS k FROM range(50000) t(i)) TO '{file}';
+        CREATE EXTERNAL TABLE scanned STORED AS PARQUET LOCATION '{file}'"
+    ))
+    .await;
+    for (keys, bounds) in [
+        ("100, 200", "[ in_join_table"),
+        ("101, 300", "[ k@0 >= 101 AND in_join_table"),
+        ("0, 199", "[ k@0 <= 198 AND in_join_table"),
+    ] {
+        let sql = format!("SELECT sum(k) FROM scanned JOIN range({keys}) t(i) ON k = i");
+        run_checked(&ctx, &sql).await;
+        assert_contains(&run(&ctx, &format!("EXPLAIN ANALYZE {sql}")).await.ordered().concat(), bounds);
+    }
+}
+
+#[tokio::test]
 async fn a_finished_build_drops_rows_beneath_an_aggregate_and_before_other_joins() {
     let ctx = session(TABLES).await;
     Source::keyed(30_000, 2, |i| i % 1000).claiming(Precision::Exact(30_000)).register(&ctx, "l");
