@@ -159,8 +159,8 @@ async fn hot_keys_are_spread_over_the_tasks() {
 async fn a_key_in_the_last_of_many_files_is_found() {
     let cluster = Cluster::start(&[]).await;
     let folder = cluster.folder.path().join("late/").display().to_string();
-    let rows = "SELECT CASE WHEN i < 3000000 THEN i % 100000 ELSE 7 END AS k, 100 + i / 10000 AS part \
-                FROM range(4200000) t(i)";
+    let rows = "SELECT CASE WHEN i < 3000000 THEN i % 100000 ELSE 7 END AS k, i * 7919 % 1000003 AS v, \
+                100 + i / 10000 AS part FROM range(4200000) t(i)";
     execute(
         &session("").await,
         &format!("COPY ({rows}) TO '{folder}' STORED AS PARQUET PARTITIONED BY (part)"),

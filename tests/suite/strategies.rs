@@ -164,7 +164,7 @@ async fn a_scan_gets_only_the_bounds_that_could_prune_it() {
         ("101, 300", "[ k@0 >= 101 AND in_join_table"),
         ("0, 199", "[ k@0 <= 198 AND in_join_table"),
     ] {
-        let sql = format!("SELECT sum(k) FROM scanned JOIN range({keys}) t(i) ON k = i");
+        let sql = format!("SELECT /*+ BROADCAST(t) */ sum(k) FROM scanned JOIN range({keys}) t(i) ON k = i");
         run_checked(&ctx, &sql).await;
         assert_contains(&run(&ctx, &format!("EXPLAIN ANALYZE {sql}")).await.ordered().concat(), bounds);
     }
