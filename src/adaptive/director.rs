@@ -139,10 +139,10 @@ impl Director {
                     let (build, probe) = inputs.split(side);
                     let (batches, held) = build.into_parts().0.into_resident();
                     memory.absorb(held);
-                    let probed = PerSide::new(self.join.left(), self.join.right())[side.other()];
-                    let summary = self.filters.summarize(&self.spec, side, &batches, probed.as_ref())?;
+                    let keys = self.filters.wanted_keys(&self.spec, side, &batches)?;
                     let stage = self.build(self.emit, (side, batches), memory, None).await?;
-                    self.filters.publish(summary, &stage)?;
+                    let probed = PerSide::new(self.join.left(), self.join.right())[side.other()];
+                    self.filters.publish(&self.spec, (side.other(), probed.as_ref()), &keys, &stage)?;
                     return Ok(Prepared::Broadcast(stage, probe));
                 }
                 Next::Partitioned(side, reason) => {

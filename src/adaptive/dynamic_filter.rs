@@ -28,13 +28,6 @@ const MAX_ROWS_FOR_LIST: usize = 1024;
 #[derive(Debug, Clone, Default)]
 pub(super) struct DynamicFilters(pub PerSide<Option<Arc<DynamicFilterPhysicalExpr>>>);
 
-/// What can be said about the keys of a whole build side, as a condition on the other side.
-pub(super) struct Summary {
-    probe: Side,
-    keys: Vec<PhysicalExprRef>,
-    conditions: Vec<PhysicalExprRef>,
-}
-
 /// Whether comparing values of this type agrees with the join's equality, everywhere in a scan.
 /// It doesn't for floats, which have two zeros, and isn't dependable for dictionaries.
 pub(super) fn is_comparable(data_type: &DataType) -> bool {
@@ -61,24 +54,31 @@ impl DynamicFilters {
         self.iter().for_each(|filter| filter.mark_complete());
     }
 
-    /// `batches` must be all of side `build`; `probed` is the other side's plan.
-    pub fn summarize(
+    /// The key columns of each batch, if there is a filter to publish them in.
+    pub fn wanted_keys(
         &self,
         spec: &JoinSpec,
         build: Side,
         batches: &[RecordBatch],
-        probed: &dyn ExecutionPlan,
-    ) -> Result<Option<Summary>> {
-        let probe = build.other();
-        if self.0[probe].is_none() {
-            return Ok(None);
-        }
-        let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
-        let columns =
-            batches.iter().map(|batch| spec.key_columns(build, batch)).collect::<Result<Vec<_>>>()?;
-        let statistics = StatisticsContext::new().compute(probed, &StatisticsArgs::new())?;
+    ) -> Result<Vec<Vec<ArrayRef>>> {
+        let batches = batches.iter().filter(|_| self.0[build.other()].is_some());
+        batches.map(|batch| spec.key_columns(build, batch)).collect()
+    }
+
+    /// Tells the plan of side `probe` about a table, whose `columns` of keys are all of the other side.
+    pub fn publish(
+        &self,
+        spec: &JoinSpec,
+        (probe, plan): (Side, &dyn ExecutionPlan),
+        columns: &[Vec<ArrayRef>],
+        stage: &Arc<Stage>,
+    ) -> Result<()> {
+        let Some(filter) = &self.0[probe] else { return Ok(()) };
+        let keys = &spec.keys[probe];
+        let rows: usize = columns.iter().map(|columns| columns[0].len()).sum();
+        let statistics = StatisticsContext::new().compute(plan, &StatisticsArgs::new())?;
         let mut conditions = Vec::new();
-        for (position, key) in spec.keys[probe].iter().enumerate() {
+        for (position, key) in keys.iter().enumerate() {
             let chunks: Vec<&ArrayRef> = columns.iter().map(|columns| &columns[position]).collect();
             let data_type = key.data_type(&spec.inputs[probe])?;
             if !is_comparable(&data_type)
@@ -87,39 +87,48 @@ impl DynamicFilters {
             {
                 continue;
             }
+            // Such a key is its own code, so the build has found its range already.
+            let range = match stage
+                .prober
+                .code_range()
+                .filter(|_| keys.len() == 1 && data_type.is_signed_integer())
+            {
+                Some(codes) => {
+                    let [least, greatest] = codes.map(|code| ScalarValue::from(code).cast_to(&data_type));
+                    [least?, greatest?]
+                }
+                None => range(&data_type, &chunks)?,
+            };
             let known =
                 key.downcast_ref::<Column>().and_then(|key| statistics.column_statistics.get(key.index()));
-            conditions.extend(bounds(key, &data_type, &chunks, known)?);
+            conditions.extend(bounds(key, range, known));
             if rows <= MAX_ROWS_FOR_LIST {
                 conditions.extend(list(key, &spec.inputs[probe], &chunks)?);
             }
         }
-        Ok(Some(Summary { probe, keys: spec.keys[probe].clone(), conditions }))
-    }
-
-    pub fn publish(&self, summary: Option<Summary>, stage: &Arc<Stage>) -> Result<()> {
-        let Some(Summary { probe, keys, mut conditions }) = summary else { return Ok(()) };
-        conditions.push(Arc::new(InTable { keys, stage: Arc::downgrade(stage) }));
-        self.0[probe].as_ref().map_or(Ok(()), |filter| filter.update(conjunction(conditions)))
+        conditions.push(Arc::new(InTable { keys: keys.clone(), stage: Arc::downgrade(stage) }));
+        filter.update(conjunction(conditions))
     }
 }
 
-/// Leaves out a bound that all keys are `known` to meet: a scan would test it anew for each file.
-fn bounds(
-    key: &PhysicalExprRef,
-    data_type: &DataType,
-    chunks: &[&ArrayRef],
-    known: Option<&ColumnStatistics>,
-) -> Result<Vec<PhysicalExprRef>> {
+fn range(data_type: &DataType, chunks: &[&ArrayRef]) -> Result<[ScalarValue; 2]> {
     let (mut least, mut greatest) =
         (MinAccumulator::try_new(data_type)?, MaxAccumulator::try_new(data_type)?);
     for chunk in chunks {
         least.update_batch(std::slice::from_ref(chunk))?;
         greatest.update_batch(std::slice::from_ref(chunk))?;
     }
-    let (least, greatest) = (least.evaluate()?, greatest.evaluate()?);
+    Ok([least.evaluate()?, greatest.evaluate()?])
+}
+
+/// Leaves out a bound that all keys are `known` to meet: a scan would test it anew for each file.
+fn bounds(
+    key: &PhysicalExprRef,
+    [least, greatest]: [ScalarValue; 2],
+    known: Option<&ColumnStatistics>,
+) -> Vec<PhysicalExprRef> {
     if least.is_null() {
-        return Ok(vec![lit(false)]);
+        return vec![lit(false)];
     }
     let min = known.and_then(|known| known.min_value.get_value()).filter(|min| !min.is_null());
     let max = known.and_then(|known| known.max_value.get_value()).filter(|max| !max.is_null());
@@ -128,9 +137,7 @@ fn bounds(
         (max.is_some_and(|max| *max <= greatest), Operator::LtEq, greatest),
     ];
     let cutting = bounds.into_iter().filter(|(met, ..)| !met);
-    Ok(cutting
-        .map(|(_, op, bound)| Arc::new(BinaryExpr::new(Arc::clone(key), op, lit(bound))) as _)
-        .collect())
+    cutting.map(|(_, op, bound)| Arc::new(BinaryExpr::new(Arc::clone(key), op, lit(bound))) as _).collect()
 }
 
 /// A short list lets a scan skip row groups that lie between the keys, and use its Bloom filters.

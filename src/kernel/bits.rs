@@ -10,21 +10,26 @@ use super::cpu::Simd;
 
 /// Which of `rows` aren't `NONE`.
 pub(super) fn found(rows: &[u32]) -> BooleanBuffer {
+    other_than(NONE, rows)
+}
+
+/// Which of `values` differ from `one`.
+pub(super) fn other_than<T: Copy + PartialEq>(one: T, values: &[T]) -> BooleanBuffer {
     #[inline(always)]
-    fn pack(rows: &[u32]) -> u64 {
-        rows.iter().enumerate().fold(0u64, |word, (i, row)| word | u64::from(*row != NONE) << i).to_le()
+    fn pack<T: Copy + PartialEq>(one: T, values: &[T]) -> u64 {
+        values.iter().enumerate().fold(0u64, |word, (i, value)| word | u64::from(*value != one) << i).to_le()
     }
-    let (whole, rest) = rows.as_chunks::<64>();
-    let mut words = vec![pack(rest); whole.len() + 1];
+    let (whole, rest) = values.as_chunks::<64>();
+    let mut words = vec![pack(one, rest); whole.len() + 1];
     Simd::detect().run(
         #[inline(always)]
         |_| {
-            for (word, rows) in words.iter_mut().zip(whole) {
-                *word = pack(rows);
+            for (word, values) in words.iter_mut().zip(whole) {
+                *word = pack(one, values);
             }
         },
     );
-    BooleanBuffer::new(words.into(), 0, rows.len())
+    BooleanBuffer::new(words.into(), 0, values.len())
 }
 
 /// The positions of the set bits. Each word is written out in blocks of eight, and the excess is
@@ -75,10 +80,22 @@ impl Marks {
         }
     }
 
-    /// Like `set`, without a branch or a locked instruction.
-    #[inline]
-    pub fn set_alone(&mut self, row: u32) {
-        *self.0[row as usize / 64].get_mut() |= 1 << (row % 64);
+    /// Sets many rows, without a branch or a locked instruction. Those that are set already are
+    /// weeded out first: each write to a hot row's word would wait for the one before.
+    pub fn set_alone(&mut self, rows: &[u32]) {
+        let (mut unset, mut len) = (vec![0; rows.len()], 0);
+        Simd::detect().run(
+            #[inline(always)]
+            |_| {
+                for row in rows {
+                    unset[len] = *row;
+                    len += usize::from(*self.0[*row as usize / 64].get_mut() >> (row % 64) & 1 == 0);
+                }
+                for row in &unset[..len] {
+                    *self.0[*row as usize / 64].get_mut() |= 1 << (row % 64);
+                }
+            },
+        )
     }
 
     /// Nobody else may be setting bits.

@@ -13,6 +13,7 @@ use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, ByteViewType, DataTy
 use datafusion::common::Result;
 
 use super::cpu::{CACHED_BYTES, PREFETCH_ROWS, Simd, prefetch};
+use super::hot::once_if_hot;
 
 /// The rows that one side contributes to a batch.
 #[derive(Clone)]
@@ -100,6 +101,9 @@ fn gather_views<T: ByteViewType>(array: &GenericByteViewArray<T>, pick: &Pick) -
 
 fn pick_values<T: ArrowNativeType>(values: &[T], pick: &Pick) -> ScalarBuffer<T> {
     match pick {
+        Pick::Rows(rows) | Pick::Padded(rows, _) if size_of_val(values) > CACHED_BYTES => {
+            once_if_hot(rows, |rows| gather_values(values, rows))
+        }
         Pick::Rows(rows) | Pick::Padded(rows, _) => gather_values(values, rows),
         Pick::Repeat(row, len) => Simd::detect().run(
             #[inline(always)]

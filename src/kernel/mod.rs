@@ -10,6 +10,7 @@ mod column;
 mod cpu;
 mod expansion;
 mod gather;
+mod hot;
 mod index;
 mod keys;
 mod parallel;

@@ -141,6 +141,11 @@ impl Prober {
         self.table.rows() == 0 && !self.emit.preserves(self.build.other())
     }
 
+    /// The least and the greatest code in the table, read as signed; `None` if it has no keys.
+    pub fn code_range(&self) -> Option<[i64; 2]> {
+        self.table.code_range()
+    }
+
     /// The positions of the keys that the table holds.
     pub fn find_keys(&self, keys: &[ArrayRef]) -> Result<Vec<u32>> {
         self.table.lookup(keys).map(Hits::into_rows)
@@ -271,7 +276,7 @@ impl Prober {
             let unmarked = starts.iter().filter(|start| !marks.get(**start));
             unmarked.for_each(|start| marks.set_range(self.table.run(*start)));
         } else if let Some(mut private) = self.private_marks_for_thread() {
-            starts.iter().for_each(|start| private.set_alone(*start));
+            private.set_alone(starts);
         } else {
             starts.iter().for_each(|start| marks.set(*start));
         }

@@ -140,6 +140,10 @@ impl Table {
         self.rows
     }
 
+    pub(super) fn code_range(&self) -> Option<[i64; 2]> {
+        self.index.range
+    }
+
     pub(super) fn aliases(&self) -> &[Alias] {
         &self.aliases
     }

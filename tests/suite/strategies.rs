@@ -155,16 +155,17 @@ async fn a_scan_gets_only_the_bounds_that_could_prune_it() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("facts.parquet").display().to_string();
     let ctx = session(&format!(
-        "COPY (SELECT 100 + i % 100 AS k FROM range(50000) t(i)) TO '{file}';
+        "COPY (SELECT CAST(i % 100 - 50 AS INT) AS k FROM range(50000) t(i)) TO '{file}';
         CREATE EXTERNAL TABLE scanned STORED AS PARQUET LOCATION '{file}'"
     ))
     .await;
     for (keys, bounds) in [
-        ("100, 200", "[ in_join_table"),
-        ("101, 300", "[ k@0 >= 101 AND in_join_table"),
-        ("0, 199", "[ k@0 <= 198 AND in_join_table"),
+        ("-50, 50", "[ in_join_table"),
+        ("-49, 300", "[ k@0 >= -49 AND in_join_table"),
+        ("-200, -1", "[ k@0 <= -2 AND in_join_table"),
     ] {
-        let sql = format!("SELECT /*+ BROADCAST(t) */ sum(k) FROM scanned JOIN range({keys}) t(i) ON k = i");
+        let wanted = format!("(SELECT CAST(i AS INT) AS i FROM range({keys}) r(i))");
+        let sql = format!("SELECT /*+ BROADCAST(t) */ sum(k) FROM scanned JOIN {wanted} t ON k = i");
         run_checked(&ctx, &sql).await;
         assert_contains(&run(&ctx, &format!("EXPLAIN ANALYZE {sql}")).await.ordered().concat(), bounds);
     }
@@ -277,6 +278,19 @@ async fn tables_of_many_partitions_and_morsels_give_stocks_rows() {
             table("130000, 133000")
         );
         assert_eq!(run_checked(&ctx, &sql).await.join().strategy, Some(Strategy::Broadcast));
+    }
+}
+
+#[tokio::test]
+async fn a_key_that_fills_the_probe_batches_joins_like_any_other() {
+    let ctx = session("CREATE TABLE l AS SELECT id, id * 999999937 AS k FROM range(40000) t(id)").await;
+    // One hot key that the table holds, and one that it lacks.
+    for hot in [999_999_937, 7] {
+        let key = format!("CASE WHEN id % 10 = 0 THEN id * 999999937 ELSE {hot} END");
+        execute(&ctx, &format!("CREATE OR REPLACE TABLE r AS SELECT id, {key} AS k FROM range(60000) t(id)"))
+            .await;
+        let sql = "SELECT /*+ BROADCAST(l) */ count(*), sum(l.id), sum(r.id) FROM l FULL JOIN r ON l.k = r.k";
+        assert_eq!(run_checked(&ctx, sql).await.join().build, Some(Side::Left));
     }
 }
 

@@ -55,6 +55,8 @@ pub(crate) async fn build(
     let surveys = parallel(workers, morsels.clone(), move |morsel| Survey::of(&morsel, mixer)).await?;
     let survey = surveys.into_iter().fold(Survey::EMPTY, Survey::merge);
     let (range, distinct) = (survey.range(), survey.distinct());
+    let index =
+        |cells, bits| Index::new(cells, (survey.rows > 0).then_some([survey.least, survey.greatest]), bits);
     if let Some(layout) = DenseLayout::try_new(range, distinct, spare_bytes) {
         let total: usize = morsels.iter().flatten().map(|batch| batch.codes.len()).sum();
         let Some((cells, rows)) = fill(layout, morsels, duplicates, workers).await? else { return Ok(None) };
@@ -65,14 +67,14 @@ pub(crate) async fn build(
             && total as u64 == range.1 + 1;
         if gapless && is_cheap_to_apply(&cells[..total]) {
             let order = Some(ScalarBuffer::from(cells).slice(0, total));
-            return Ok(Some((Index::new(Cells::Gapless(layout), bits), Rows { order, ..rows })));
+            return Ok(Some((index(Cells::Gapless(layout), bits), Rows { order, ..rows })));
         }
-        return Ok(Some((Index::new(Cells::Dense(Dense { layout, rows: cells }), bits), rows)));
+        return Ok(Some((index(Cells::Dense(Dense { layout, rows: cells }), bits), rows)));
     }
     let layout = BucketLayout::new(distinct * slack, spare_bytes, mixer);
     let bits = Bits::choose(&layout, range, spare_bytes);
     let filled = fill(layout, morsels, duplicates, workers).await?;
-    Ok(filled.map(|(buckets, rows)| (Index::new(Cells::Hashed(Buckets { layout, buckets }), bits), rows)))
+    Ok(filled.map(|(buckets, rows)| (index(Cells::Hashed(Buckets { layout, buckets }), bits), rows)))
 }
 
 /// Putting rows in this order takes next to no time if they are few, or mostly in order already.

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use arrow::buffer::BooleanBuffer;
 
 use super::cpu::Simd;
+use super::hot::once_if_hot;
 use buckets::Buckets;
 use dense::{Dense, DenseLayout};
 use screen::{Bits, Screen};
@@ -41,6 +42,8 @@ trait Layout: Copy + Send + Sync + 'static {
 /// for one.
 pub(super) struct Index {
     cells: Cells,
+    /// The least and the greatest code, read as signed, if there are any.
+    pub range: Option<[i64; 2]>,
     bits: Bits,
     screen: OnceLock<Screen>,
     misses: AtomicUsize,
@@ -55,9 +58,10 @@ enum Cells {
 }
 
 impl Index {
-    fn new(cells: Cells, bits: Bits) -> Self {
+    fn new(cells: Cells, range: Option<[i64; 2]>, bits: Bits) -> Self {
         Self {
             cells,
+            range,
             bits,
             screen: OnceLock::new(),
             misses: AtomicUsize::new(0),
@@ -70,7 +74,7 @@ impl Index {
         match &self.cells {
             Cells::Gapless(layout) => layout.offsets(codes),
             Cells::Dense(dense) => dense.find(codes),
-            Cells::Hashed(buckets) => buckets.find(Simd::detect(), codes),
+            Cells::Hashed(buckets) => once_if_hot(codes, |codes| buckets.find(Simd::detect(), codes)),
         }
     }
 
