@@ -32,4 +32,4 @@ pub use exec::{AdaptiveJoinExec, BroadcastHashJoinExec, JoinExec, ShuffleJoinExe
 pub(crate) use exec::{Join, as_join, supported};
 pub use key_filter::KeyFilterExec;
 pub(crate) use policy::{Algorithm, Estimate, Policy};
-pub(crate) use shuffle::{as_sort_merge, can_sort_merge, shuffle_join};
+pub(crate) use shuffle::{as_sort_merge, can_sort_merge, has_float_key, shuffle_join};

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use arrow::array::new_null_array;
 use arrow::compute::SortOptions;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalExprRef, PhysicalSortExpr};
 use datafusion::physical_plan::coop::make_cooperative;
-use datafusion::physical_plan::joins::utils::compare_join_arrays;
+use datafusion::physical_plan::joins::utils::{JoinOnRef, compare_join_arrays};
 use datafusion::physical_plan::joins::{HashJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, SplitMetrics};
 use datafusion::physical_plan::projection::ProjectionExec;
@@ -30,7 +30,7 @@ use super::stats::{Stats, costs};
 use super::store::Batches;
 use crate::kernel::Emit;
 use crate::report::Strategy;
-use crate::salt::{SaltLayout, Salting, salted_join};
+use crate::salt::{SaltLayout, Salting, salted_join, value_type};
 use crate::side::{PerSide, Side};
 
 /// A shuffle of both inputs of `join`, salted as `layout` says, under a [`ShuffleJoinExec`].
@@ -126,13 +126,20 @@ pub(super) fn sort_merge(
     Ok(rows.boxed())
 }
 
-/// DataFusion's sort-merge semi, anti and mark joins compare only some types of key.
+/// DataFusion's sort keeps `-0.0` and `0.0` apart, while its merge takes them for equal: the keys
+/// after such a one are then out of order, and rows are lost.
+pub(crate) fn has_float_key(on: JoinOnRef, left: &Schema) -> bool {
+    on.iter().any(|(key, _)| key.data_type(left).is_ok_and(|key| value_type(&key).is_floating()))
+}
+
+/// Besides floats, DataFusion's semi, anti and mark joins can't merge some other types of key.
 pub(crate) fn can_sort_merge(join: &HashJoinExec) -> bool {
     let compares = |key: &PhysicalExprRef| {
         let values = [new_null_array(&key.data_type(&join.left().schema())?, 1)];
         compare_join_arrays(&values, 0, &values, 0, &[SortOptions::default()], join.null_equality())
     };
-    Emit::of(*join.join_type()).pairs || join.on().iter().all(|(key, _)| compares(key).is_ok())
+    !has_float_key(join.on(), &join.left().schema())
+        && (Emit::of(*join.join_type()).pairs || join.on().iter().all(|(key, _)| compares(key).is_ok()))
 }
 
 /// The same join as DataFusion's sort-merge operator, which has no projection of its own.

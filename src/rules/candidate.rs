@@ -7,13 +7,13 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::physical_expr::{LexRequirement, PhysicalExprRef, PhysicalSortExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerContext;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
-use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, SortMergeJoinExec};
+use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, PartitionMode, SortMergeJoinExec};
 use datafusion::physical_plan::operator_statistics::StatisticsRegistry;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, StatisticsArgs, StatisticsContext};
 
 use super::estimate::estimate;
-use crate::adaptive::{Algorithm, Policy, can_sort_merge, supported};
+use crate::adaptive::{Algorithm, Policy, can_sort_merge, has_float_key, supported};
 use crate::config::SkewJoinConfig;
 use crate::side::{PerSide, Side};
 
@@ -138,6 +138,14 @@ fn walk(
     session: &Session,
     replace: &dyn Fn(Candidate) -> Result<Option<Plan>>,
 ) -> Result<Plan> {
+    // Such a merge loses rows, so it must go even if nothing of ours takes its place.
+    if plan
+        .downcast_ref::<SortMergeJoinExec>()
+        .is_some_and(|join| has_float_key(join.on(), &join.left().schema()))
+        && let Some(candidate) = Candidate::of(&plan, session)?
+    {
+        plan = candidate.definition.builder().with_partition_mode(PartitionMode::Partitioned).build_exec()?;
+    }
     // With this setting DataFusion takes files that are split by value for hash partitions, and its
     // own joins lose rows.
     let stock_is_unsafe = session.options.optimizer.preserve_file_partitions > 0;

@@ -84,7 +84,7 @@ impl KeySketch {
 }
 
 /// The type without its dictionary encoding.
-pub(super) fn value_type(data_type: &DataType) -> &DataType {
+pub(crate) fn value_type(data_type: &DataType) -> &DataType {
     match data_type {
         DataType::Dictionary(_, values) => value_type(values),
         other => other,

@@ -295,6 +295,21 @@ async fn a_key_that_fills_the_probe_batches_joins_like_any_other() {
 }
 
 #[tokio::test]
+async fn float_keys_are_never_merged() {
+    let table = "CREATE TABLE t AS SELECT i AS id, (CASE WHEN i % 2 = 0 THEN '-0.0' ELSE '0.0' END)::DOUBLE AS x, \
+                 i % 3 AS y FROM range(1200) t(i)";
+    let join = "count(*) FROM t a JOIN t b ON a.x = b.x AND a.y = b.y WHERE a.id % 2 = 0";
+    for (setting, hint) in
+        [("adaptive = true", ""), ("adaptive = true", "/*+ MERGE(a) */"), ("adaptive = false", "")]
+    {
+        let ctx = session(&format!("{SORT_MERGE}; {NO_BROADCAST}; SET skewjoin.{setting}; {table}")).await;
+        let ran = run(&ctx, &format!("SELECT {hint} {join}")).await;
+        assert_eq!(ran.ordered(), ["240000"]);
+        assert_eq!(ran.join().strategy, Some(Strategy::ShuffledHash));
+    }
+}
+
+#[tokio::test]
 async fn probes_that_mostly_miss_still_find_every_match() {
     let ctx = session("").await;
     // A dense table, a hashed one with an exact screen, and one with a hashed screen.
