@@ -138,14 +138,7 @@ fn walk(
     session: &Session,
     replace: &dyn Fn(Candidate) -> Result<Option<Plan>>,
 ) -> Result<Plan> {
-    // Such a merge loses rows, so it must go even if nothing of ours takes its place.
-    if plan
-        .downcast_ref::<SortMergeJoinExec>()
-        .is_some_and(|join| has_float_key(join.on(), &join.left().schema()))
-        && let Some(candidate) = Candidate::of(&plan, session)?
-    {
-        plan = candidate.definition.builder().with_partition_mode(PartitionMode::Partitioned).build_exec()?;
-    }
+    plan = hash_float_keys(plan, session)?;
     // With this setting DataFusion takes files that are split by value for hash partitions, and its
     // own joins lose rows.
     let stock_is_unsafe = session.options.optimizer.preserve_file_partitions > 0;
@@ -175,6 +168,18 @@ fn walk(
         children.push(walk(Arc::clone(child), order_matters, session, replace)?);
     }
     replace_children_if_necessary(plan, children)
+}
+
+/// Turns a sort-merge join on floats into a stock hash join. It loses rows, so it must go even where
+/// nothing of ours takes its place.
+pub(super) fn hash_float_keys(plan: Plan, session: &Session) -> Result<Plan> {
+    if let Some(join) = plan.downcast_ref::<SortMergeJoinExec>()
+        && has_float_key(join.on(), &join.left().schema())
+        && let Some(candidate) = Candidate::of(&plan, session)?
+    {
+        return candidate.definition.builder().with_partition_mode(PartitionMode::Partitioned).build_exec();
+    }
+    Ok(plan)
 }
 
 fn merges_sorted_inputs(plan: &Plan) -> Result<bool> {

@@ -14,7 +14,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 
 use super::adaptive::adaptive;
 use super::broadcast::broadcast;
-use super::candidate::{Candidate, Plan, Session, physical_rule};
+use super::candidate::{Candidate, Plan, Session, hash_float_keys, physical_rule};
 use super::hint_notes::HintNotesExec;
 use super::resolve::{Resolved, Wish, resolve};
 use super::{cluster, nested_loop};
@@ -159,7 +159,7 @@ fn plan_join(plan: Plan, found: PerSide<Vec<Found>>, session: &Session, notes: &
             nested_loop::from_equi_join(&candidate.definition)
         }
         (Some(candidate), _) if session.is_cluster() => {
-            cluster::plan_join(plan, candidate, &resolved, session)
+            cluster::plan_join(hash_float_keys(plan, session)?, candidate, &resolved, session)
         }
         (Some(candidate), _) => Ok(follow(candidate, resolved, session).unwrap_or(plan)),
         (None, Some((JoinHint::Broadcast, Side::Right, _))) => nested_loop::swap(plan),
