@@ -16,5 +16,4 @@ pub(crate) use layout::{SaltLayout, Salting, is_copy};
 pub(crate) use plan::salted_join;
 pub use profile::KeyProfile;
 pub(crate) use profile::{DeclaredKeys, KnownKeys};
-pub(crate) use sketch::value_type;
-pub(crate) use sketch::{KeySketch, sample};
+pub(crate) use sketch::{KeySketch, sample, value_type};

@@ -83,12 +83,11 @@ impl Screen {
                     *position = bits.position(*code);
                 }
                 // SAFETY: there are `bits.words()` words, which cover every position of `bits`, and 0.
-                let word = |position: &u32| unsafe { *words.get_unchecked(*position as usize / 64) };
-                let test = |position: &u32| word(position) >> (position % 64) & 1;
+                let word_of = |position: &u32| unsafe { *words.get_unchecked(*position as usize / 64) };
+                let test = |position: &u32| word_of(position) >> (position % 64) & 1;
                 let mut admitted = vec![0u64; positions.len() / 64];
-                for (word, positions) in admitted.iter_mut().zip(positions.as_chunks::<64>().0) {
-                    *word =
-                        positions.iter().rev().fold(0, |word, position| word << 1 | test(position)).to_le();
+                for (word, chunk) in admitted.iter_mut().zip(positions.as_chunks::<64>().0) {
+                    *word = chunk.iter().rev().fold(0, |packed, at| packed << 1 | test(at)).to_le();
                 }
                 BooleanBuffer::new(admitted.into(), 0, codes.len())
             },
