@@ -9,7 +9,7 @@ mod config;
 mod diagnose;
 #[cfg(feature = "distributed")]
 mod distributed;
-mod hint;
+mod hints;
 mod kernel;
 mod report;
 mod rules;
@@ -27,7 +27,7 @@ pub use config::{SkewJoinConfig, Threshold};
 pub use diagnose::{diagnose, join_reports};
 #[cfg(feature = "distributed")]
 pub use distributed::SkewJoinClusterExt;
-pub use hint::{JoinHint, broadcast, hint};
+pub use hints::{JoinHint, broadcast, hint};
 pub use report::{HotKey, InputReport, JoinReport, PartitionReport, SaltingReport, Strategy, TaskReport};
 pub use rules::{
     ApplyJoinHints, HintNotesExec, PlaceKeyFilters, PlanAdaptiveJoin, SelectBroadcastJoin, SplitSkewedJoin,

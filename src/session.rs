@@ -55,7 +55,8 @@ impl SkewJoinExt for SessionStateBuilder {
         rules.insert(0, Arc::new(RaiseMarkers));
         rules.push(Arc::new(LowerMarkers));
         #[cfg(feature = "sql")]
-        self.relation_planners().get_or_insert_default().insert(0, Arc::new(crate::sql::Relations));
+        self.relation_planners().get_or_insert_default().insert(0, Arc::new(crate::sql::TableHints));
+        self.scalar_functions().get_or_insert_default().push(crate::hints::marker_function());
         self.with_analyzer_rule(Arc::new(RewriteNotIn))
     }
 }
@@ -109,7 +110,7 @@ fn in_order<F>(by_name: &HashMap<String, Arc<F>>, names: fn(&F) -> (&str, &[Stri
 #[async_trait]
 pub trait SkewJoinContext {
     /// Like `sql`, but follows `/*+ ... */` hints, takes Spark's settings and unquoted sizes in
-    /// `SET`, and gives `USING` and `NATURAL` outer joins the standard merged key.
+    /// `SET`, and gives `USING` and `NATURAL` joins the standard merged key.
     #[cfg(feature = "sql")]
     async fn sql_with_hints(&self, sql: &str) -> Result<DataFrame>;
 

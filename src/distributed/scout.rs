@@ -22,7 +22,7 @@ use futures::TryStreamExt;
 
 use crate::adaptive::Estimate;
 use crate::config::SkewJoinConfig;
-use crate::hint::{JoinHint, Marker, Message};
+use crate::hints::{JoinHint, Marker, Message};
 use crate::kernel::Emit;
 use crate::rules::estimate;
 use crate::salt::{KnownKeys, sample};
@@ -136,8 +136,8 @@ impl Scan {
         }
         let mut markers = Vec::new();
         let logical = input.clone().transform_up(|node| {
-            let Some(marker) = Marker::of_plan(&node) else { return Ok(Transformed::no(node)) };
-            markers.push(marker.message.clone());
+            let Some(found) = Marker::of_plan(&node) else { return Ok(Transformed::no(node)) };
+            markers.extend(found.into_iter().map(|marker| marker.message));
             Ok(Transformed::yes(node.inputs()[0].clone()))
         });
         let logical = logical.data()?;

@@ -13,7 +13,7 @@ use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use super::candidate::{Candidate, Plan, Session};
 use super::resolve::Resolved;
 use crate::adaptive::{Algorithm, as_sort_merge};
-use crate::hint::JoinHint;
+use crate::hints::JoinHint;
 use crate::kernel::Emit;
 use crate::salt::{SaltLayout, Salting, salted_join};
 use crate::side::{PerSide, Side};

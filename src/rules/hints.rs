@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{JoinType, Result};
+use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::expressions::{CastExpr, Column};
-use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
-use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 
@@ -19,7 +18,7 @@ use super::hint_notes::HintNotesExec;
 use super::resolve::{Resolved, Wish, resolve};
 use super::{cluster, nested_loop};
 use crate::adaptive::{Algorithm, Estimate, can_sort_merge};
-use crate::hint::{JoinHint, Marker, Message};
+use crate::hints::{JoinHint, Marker, Message};
 use crate::salt::{KeyProfile, KnownKeys};
 use crate::side::{PerSide, Side};
 
@@ -29,7 +28,7 @@ use crate::side::{PerSide, Side};
 /// ```text
 /// HashJoinExec                          HintNotesExec: BROADCAST(u): applied
 ///   events                        =>      BroadcastHashJoinExec: planned=broadcast(right)
-///   FilterExec: join_hint[BROADCAST(u)]     events
+///   FilterExec: <marker: BROADCAST(u)>      events
 ///     users                                 users
 /// ```
 ///
@@ -43,7 +42,7 @@ physical_rule!(ApplyJoinHints, "apply_join_hints");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
     let on_cluster = session.config.enabled && session.is_cluster();
-    if !on_cluster && !plan.exists(|node| Ok(marker(node).is_some()))? {
+    if !on_cluster && !plan.exists(|node| Ok(Marker::of_exec(node.as_ref()).is_some()))? {
         return Ok(plan);
     }
     let mut notes = Notes::default();
@@ -68,10 +67,6 @@ impl Notes {
     }
 }
 
-fn marker(plan: &Plan) -> Option<&Marker> {
-    Marker::of(plan.downcast_ref::<FilterExec>()?.predicate().downcast_ref::<ScalarFunctionExpr>()?.fun())
-}
-
 /// A marker, with the names that the join's keys have where it stood.
 type Found = (Marker, Vec<Option<String>>);
 
@@ -85,8 +80,8 @@ fn column_name(expr: &PhysicalExprRef) -> Option<String> {
 /// Removes the markers between `plan` and the next join or union beneath it, outermost first.
 fn take_markers(plan: &Plan, mut keys: Vec<Option<String>>, found: &mut Vec<Found>) -> Result<Plan> {
     let [child] = plan.children()[..] else { return Ok(Arc::clone(plan)) };
-    if let Some(marker) = marker(plan) {
-        found.push((marker.clone(), keys.clone()));
+    if let Some(markers) = Marker::of_exec(plan.as_ref()) {
+        found.extend(markers.into_iter().map(|marker| (marker, keys.clone())));
         return take_markers(child, keys, found);
     }
     if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {
@@ -103,11 +98,13 @@ fn visit(plan: Plan, session: &Session, notes: &mut Notes) -> Result<Plan> {
     let on = plan.downcast_ref::<HashJoinExec>().map(HashJoinExec::on);
     let on = on.or(plan.downcast_ref::<SortMergeJoinExec>().map(SortMergeJoinExec::on));
     if on.is_none() && !plan.is::<NestedLoopJoinExec>() && !plan.is::<CrossJoinExec>() {
-        if let Some(marker) = marker(&plan) {
-            match &marker.message {
-                Message::Hint(..) => notes.add(&marker.text, Some("it reaches no join")),
-                Message::Ignored(why) => notes.add(&marker.text, Some(why)),
-                Message::Keys(_) | Message::Measured(_) => {}
+        if let Some(markers) = Marker::of_exec(plan.as_ref()) {
+            for marker in markers {
+                match &marker.message {
+                    Message::Hint(..) => notes.add(&marker.text, Some("it reaches no join")),
+                    Message::Ignored(why) => notes.add(&marker.text, Some(why)),
+                    Message::Keys(_) | Message::Measured(_) => {}
+                }
             }
             return visit(Arc::clone(plan.children()[0]), session, notes);
         }

@@ -11,15 +11,16 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::common::utils::take_function_args;
 use datafusion::common::{DFSchemaRef, Result};
-use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
+use datafusion::logical_expr::{Expr, Extension, Filter, LogicalPlan, UserDefinedLogicalNodeCore};
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use crate::config::SkewJoinConfig;
-use crate::hint::{Marker, Message};
+use crate::hints::{Marker, Message};
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 struct MarkerNode {
-    marker: Marker,
+    /// The condition of the filter that this node stands for.
+    predicate: Expr,
     input: LogicalPlan,
 }
 
@@ -45,12 +46,12 @@ impl UserDefinedLogicalNodeCore for MarkerNode {
     }
 
     fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "JoinHint: {}", self.marker.text)
+        write!(f, "JoinHint: {}", self.predicate)
     }
 
     fn with_exprs_and_inputs(&self, _: Vec<Expr>, inputs: Vec<LogicalPlan>) -> Result<Self> {
         let [input] = take_function_args("JoinHint", inputs)?;
-        Ok(Self { marker: self.marker.clone(), input })
+        Ok(Self { predicate: self.predicate.clone(), input })
     }
 
     fn necessary_children_exprs(&self, columns: &[usize]) -> Option<Vec<Vec<usize>>> {
@@ -92,12 +93,15 @@ impl OptimizerRule for RaiseMarkers {
         }
         let enabled = SkewJoinConfig::of(&config.options()).enabled;
         plan.transform_up_with_subqueries(|plan| {
-            let Some(marker) = Marker::of_plan(&plan).cloned() else { return Ok(Transformed::no(plan)) };
-            let input = plan.inputs()[0].clone();
-            Ok(Transformed::yes(match enabled && !matches!(marker.message, Message::Keys(_)) {
-                true => LogicalPlan::Extension(Extension { node: Arc::new(MarkerNode { marker, input }) }),
-                false => input,
-            }))
+            let (LogicalPlan::Filter(filter), Some(markers)) = (&plan, Marker::of_plan(&plan)) else {
+                return Ok(Transformed::no(plan));
+            };
+            let input = LogicalPlan::clone(&filter.input);
+            if !enabled || markers.iter().all(|marker| matches!(marker.message, Message::Keys(_))) {
+                return Ok(Transformed::yes(input));
+            }
+            let node = Arc::new(MarkerNode { predicate: filter.predicate.clone(), input });
+            Ok(Transformed::yes(LogicalPlan::Extension(Extension { node })))
         })
     }
 }
@@ -123,7 +127,8 @@ impl OptimizerRule for LowerMarkers {
         }
         plan.transform_up_with_subqueries(|plan| {
             if let Some(node) = as_node(&plan) {
-                return node.marker.clone().attach(node.input.clone()).map(Transformed::yes);
+                let filter = Filter::try_new(node.predicate.clone(), Arc::new(node.input.clone()))?;
+                return Ok(Transformed::yes(LogicalPlan::Filter(filter)));
             }
             let (LogicalPlan::TableScan(scan), true) = (&plan, declaring) else {
                 return Ok(Transformed::no(plan));

@@ -1,6 +1,6 @@
 //! Which of the hints on the two sides of a join prevail.
 
-use crate::hint::JoinHint;
+use crate::hints::JoinHint;
 use crate::side::{PerSide, Side};
 
 /// A hint that reached a join.

@@ -2,14 +2,17 @@
 
 use std::iter::Peekable;
 
-use datafusion::common::{DataFusionError, Result, ScalarValue, plan_datafusion_err};
+use datafusion::common::{DataFusionError, Result, ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 
-use crate::hint::JoinHint;
+use crate::hints::{JoinHint, Marker, Message};
 
 /// Real hints nest two deep.
 const MAX_DEPTH: usize = 8;
+
+/// The most hints that one `SELECT` or table may have. Settling conflicts compares every pair.
+const MAX_HINTS: usize = 1000;
 
 /// One hint for one relation.
 pub(super) struct Parsed {
@@ -17,8 +20,21 @@ pub(super) struct Parsed {
     pub hint: Option<JoinHint>,
     /// The parts of the relation's name; empty for the whole result.
     pub relation: Vec<String>,
-    /// The hint written out again, with this relation alone. It parses back to the same.
+    /// The hint written out again, with this relation alone.
     pub text: String,
+}
+
+impl Parsed {
+    pub fn marker(&self) -> Result<Marker> {
+        match &self.hint {
+            Some(hint) => Marker::hint(hint.clone(), self.text.clone()),
+            None => Ok(self.ignored("there is no such hint")),
+        }
+    }
+
+    pub fn ignored(&self, why: &str) -> Marker {
+        Marker::new(Message::Ignored(why.to_owned()), self.text.clone())
+    }
 }
 
 enum Argument {
@@ -35,8 +51,23 @@ struct Parser {
     tokens: Peekable<std::vec::IntoIter<Token>>,
 }
 
+/// Reads all the hints of one `SELECT` or table, in the order written.
+pub(super) fn parse_all(texts: impl IntoIterator<Item = String>) -> Result<Vec<Parsed>> {
+    let mut hints = Vec::new();
+    for text in texts {
+        hints.extend(parse(&text)?);
+    }
+    if hints.len() > MAX_HINTS {
+        return plan_err!(
+            "{} hints are too many: a SELECT or a table takes at most {MAX_HINTS}",
+            hints.len()
+        );
+    }
+    Ok(hints)
+}
+
 /// Reads hints such as `BROADCAST(a, b), MERGE(c) SKEW('d')`.
-pub(super) fn parse(text: &str) -> Result<Vec<Parsed>> {
+fn parse(text: &str) -> Result<Vec<Parsed>> {
     let malformed = |why: String| -> DataFusionError {
         plan_datafusion_err!("malformed hint /*+ {} */: {why}", text.trim())
     };

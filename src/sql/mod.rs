@@ -2,27 +2,28 @@
 
 mod attach;
 mod hint_parser;
-mod relations;
 mod settings;
+mod table_hints;
 mod using;
 
-use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use std::ops::ControlFlow;
+
+use datafusion::common::{DataFusionError, Result, plan_datafusion_err, plan_err};
 use datafusion::dataframe::DataFrame;
 use datafusion::logical_expr::{DdlStatement, LogicalPlan};
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::{CopyToSource, CopyToStatement, Statement};
-use datafusion::sql::sqlparser::ast::VisitMut;
+use datafusion::sql::sqlparser::ast::{VisitMut, VisitorMut};
 use datafusion::sql::sqlparser::dialect::dialect_from_str;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::Tokenizer;
 
-pub(crate) use relations::Relations;
+pub(crate) use table_hints::TableHints;
 
 use crate::config::SkewJoinConfig;
-use attach::Attach;
 
 pub(crate) async fn sql_with_hints(ctx: &SessionContext, sql: &str) -> Result<DataFrame> {
-    let state = ctx.state();
+    let mut state = ctx.state();
     let Some(config) = state.config_options().extensions.get::<SkewJoinConfig>() else {
         return plan_err!("sql_with_hints needs a session that was set up with with_skew_join()");
     };
@@ -37,7 +38,9 @@ pub(crate) async fn sql_with_hints(ctx: &SessionContext, sql: &str) -> Result<Da
     }
     let mut statement = state.sql_to_statement(sql, name)?;
     if config.enabled {
-        rewrite(&mut statement, &mut Attach::new(&tokens))?;
+        // The planners that these add serve this statement alone: `state` is a copy.
+        using::resolve(&mut statement, &mut state).await?;
+        attach::attach_hints(&mut statement, &tokens, &mut state)?;
     }
     let mut plan = state.statement_to_plan(statement).await?;
     if let LogicalPlan::Ddl(DdlStatement::CreateView(view)) = &mut plan {
@@ -46,14 +49,21 @@ pub(crate) async fn sql_with_hints(ctx: &SessionContext, sql: &str) -> Result<Da
     ctx.execute_logical_plan(plan).await
 }
 
-fn rewrite(statement: &mut Statement, attach: &mut Attach) -> Result<()> {
-    let flow = match statement {
-        Statement::Statement(statement) => VisitMut::visit(statement.as_mut(), attach),
-        Statement::CopyTo(CopyToStatement { source: CopyToSource::Query(query), .. }) => {
-            VisitMut::visit(query.as_mut(), attach)
-        }
-        Statement::Explain(explain) => return rewrite(&mut explain.statement, attach),
-        _ => return Ok(()),
-    };
-    flow.break_value().map_or(Ok(()), Err)
+/// Runs a visitor over the SQL in a statement.
+fn rewrite(statement: &mut Statement, visitor: &mut impl VisitorMut<Break = DataFusionError>) -> Result<()> {
+    match statement {
+        Statement::Statement(statement) => walk(statement, visitor),
+        Statement::CopyTo(CopyToStatement { source: CopyToSource::Query(query), .. }) => walk(query, visitor),
+        Statement::Explain(explain) => rewrite(&mut explain.statement, visitor),
+        _ => Ok(()),
+    }
+}
+
+/// Runs a visitor that stops at its first error.
+fn walk(node: &mut impl VisitMut, visitor: &mut impl VisitorMut<Break = DataFusionError>) -> Result<()> {
+    node.visit(visitor).break_value().map_or(Ok(()), Err)
+}
+
+fn stop_on_error(result: Result<()>) -> ControlFlow<DataFusionError> {
+    result.map_or_else(ControlFlow::Break, ControlFlow::Continue)
 }

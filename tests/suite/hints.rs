@@ -174,7 +174,7 @@ async fn hints_work_in_every_kind_of_statement_and_dialect() {
         assert_eq!(outcome(&run(&ctx, &sql).await).0, "sort_merge", "{sql}");
     }
     let explained = run(&ctx, &format!("EXPLAIN CREATE TABLE copy AS {hinted}")).await.ordered().join("\n");
-    assert_contains(&explained, "join_hint[MERGE(dims)]");
+    assert_contains(&explained, r#"join_hints [["MERGE(dims)","Merge"]]"#);
     assert_contains(
         &run(&ctx, &format!("EXPLAIN {hinted}")).await.ordered().join("\n"),
         "HintNotesExec: MERGE(dims): applied",
@@ -354,5 +354,104 @@ async fn a_hint_costs_no_pushdown() {
                 && (scans[0][0].contains("partial_filters") || scans[0][0].contains("fetch=4")),
             "{scans:?}"
         );
+    }
+}
+
+#[tokio::test]
+async fn a_select_takes_a_thousand_hints_and_refuses_more() {
+    let many = |hints: &str, times| vec![hints; times].join(" ");
+    let mixed = many("MERGE(dims) BROADCAST(facts) BROADCAST(nothing) UNKNOWN", 250);
+    check_hints("", ON, &[(&mixed, "broadcast 20000", "BROADCAST(facts): applied")]).await;
+    let sql = format!("SELECT /*+ {} */ 1 {ON}", many("MERGE(dims)", 1001));
+    assert_contains(&error(&session(TABLES).await, &sql).await, "takes at most 1000");
+}
+
+#[tokio::test]
+async fn a_hinted_plan_runs_without_the_extension_and_gives_valid_sql() {
+    let ctx = session(TABLES).await;
+    let table = async |name| ctx.table(name).await.unwrap();
+    let joined = broadcast(table("tiny").await).unwrap().join(
+        table("dims").await,
+        JoinType::Inner,
+        &["k"],
+        &["k"],
+        None,
+    );
+    let mut frames = vec![joined.unwrap().select([col("dims.name")]).unwrap()];
+    for sql in [
+        r"SELECT /*+ MERGE(d) SKEW(t, name, ('it''s', 'a\')) */ d.name FROM tiny t LEFT JOIN dims d ON t.k = d.k",
+        "SELECT /*+ BROADCAST(s) */ name FROM dims JOIN (SELECT k FROM tiny GROUP BY k) s USING (k)",
+        "SELECT /*+ MERGE */ dims.name FROM tiny FULL JOIN dims USING (k) WHERE k < 10",
+    ] {
+        frames.push(ctx.sql_with_hints(sql).await.unwrap());
+    }
+    let expected: Vec<String> = (0..10).map(|k| format!("dim {k}")).collect();
+    let stock = stock(&ctx);
+    for frame in frames {
+        for plan in [frame.logical_plan().clone(), frame.into_optimized_plan().unwrap()] {
+            let sql = datafusion::sql::unparser::plan_to_sql(&plan).unwrap().to_string();
+            let reparsed = stock.sql(&sql).await.unwrap_or_else(|error| panic!("{sql}: {error}"));
+            assert_eq!(run_frame(reparsed).await.unwrap().rows(), expected, "{sql}");
+            assert_eq!(run_frame(DataFrame::new(stock.state(), plan)).await.unwrap().rows(), expected);
+        }
+    }
+}
+
+#[cfg(feature = "proto")]
+#[tokio::test]
+async fn hints_survive_datafusion_proto() {
+    use datafusion::common::ScalarValue;
+    use datafusion_proto::bytes::{logical_plan_from_bytes, logical_plan_to_bytes};
+
+    let folder = tempfile::tempdir().unwrap();
+    let ctx = session(TABLES).await;
+    for (table, stored) in [("facts", "f"), ("dims", "d")] {
+        let file = folder.path().join(format!("{table}.csv")).display().to_string();
+        execute(
+            &ctx,
+            &format!(
+                "COPY {table} TO '{file}'; CREATE EXTERNAL TABLE {stored} STORED AS CSV LOCATION '{file}'"
+            ),
+        )
+        .await;
+    }
+    ctx.declare_hot_keys("f", &["v"], vec![vec![1.into()]]).await.unwrap();
+    let sql = async |hint| {
+        ctx.sql_with_hints(&format!("SELECT /*+ {hint} */ id FROM f JOIN d ON f.k = d.k")).await.unwrap()
+    };
+    let (f, d) = (ctx.table("f").await.unwrap(), ctx.table("d").await.unwrap());
+    let frame = |given| {
+        hint(f.clone(), given).unwrap().join(d.clone(), JoinType::Inner, &["k"], &["k"], None).unwrap()
+    };
+    let keys = vec![vec![ScalarValue::Float64(Some(7.0))], vec![ScalarValue::Null], vec![8.into()]];
+    for (frame, strategy, notes, salted_keys) in [
+        (
+            sql("MERGE(d) X").await,
+            Strategy::SortMerge,
+            "X: ignored, there is no such hint; MERGE(d): applied",
+            0,
+        ),
+        (sql("SKEW(f, k, (7, 8))").await, Strategy::ShuffledHash, "SKEW(f, k, (7, 8)): applied", 2),
+        (frame(JoinHint::Broadcast), Strategy::Broadcast, "BROADCAST: applied", 0),
+        (
+            frame(JoinHint::Skew { columns: vec!["k".into()], keys }),
+            Strategy::ShuffledHash,
+            "SKEW: applied",
+            2,
+        ),
+    ] {
+        for plan in [frame.logical_plan().clone(), frame.into_optimized_plan().unwrap()] {
+            let receiver = session("").await;
+            let plan = logical_plan_from_bytes(&logical_plan_to_bytes(&plan).unwrap(), &receiver.task_ctx())
+                .unwrap();
+            let ran = run_frame(DataFrame::new(receiver.state(), plan)).await.unwrap();
+            assert_eq!(
+                (ran.join().strategy, outcome(&ran).1.as_str(), ran.rows().len()),
+                (Some(strategy), notes, 20_000)
+            );
+            if salted_keys > 0 {
+                assert_eq!(ran.join().salting.unwrap().salted_keys, salted_keys);
+            }
+        }
     }
 }

@@ -27,3 +27,4 @@ mod spilling;
 mod strategies;
 mod stress;
 mod support;
+mod using;
