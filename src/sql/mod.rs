@@ -37,12 +37,16 @@ pub(crate) async fn sql_with_hints(ctx: &SessionContext, sql: &str) -> Result<Da
         return command.run(ctx).await;
     }
     let mut statement = state.sql_to_statement(sql, name)?;
+    let mut merges_keys = false;
     if config.enabled {
         // The planners that these add serve this statement alone: `state` is a copy.
-        using::resolve(&mut statement, &mut state).await?;
+        merges_keys = using::resolve(&mut statement, &mut state).await?;
         attach::attach_hints(&mut statement, &tokens, &mut state)?;
     }
     let mut plan = state.statement_to_plan(statement).await?;
+    if merges_keys {
+        plan = using::protect_correlated_keys(plan)?;
+    }
     if let LogicalPlan::Ddl(DdlStatement::CreateView(view)) = &mut plan {
         view.definition = Some(sql.trim().to_owned());
     }

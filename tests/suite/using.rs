@@ -64,6 +64,8 @@ async fn chains_pass_the_key_on() {
                 "SELECT * FROM FULL_AB FULL JOIN c USING (k)",
                 "k v w z: 1 10 NULL NULL, 2 20 200 NULL, 3 NULL 300 1, 4 NULL NULL 3",
             ),
+            ("SELECT * FROM (SELECT * FROM FULL_AB) JOIN c USING (k)", "k v w z: 3 NULL 300 1"),
+            ("SELECT * FROM (SELECT 1 AS k) FULL JOIN (SELECT 2 AS k) USING (k)", "k: 1, 2"),
             ("SELECT * FROM c JOIN (FULL_AB) USING (k)", "k z v w: 3 1 NULL 300"),
             ("SELECT * FROM FULL_AB LEFT ANTI JOIN c USING (k)", "k v w: 1 10 NULL, 2 20 200"),
             ("SELECT k, z FROM FULL_AB JOIN (SELECT z FROM c) s ON k = z", "k z: 1 1, 3 3"),
@@ -91,6 +93,7 @@ async fn the_key_works_in_every_clause() {
             ("SELECT k, sum(v) AS s FROM FULL_AB GROUP BY ALL ORDER BY -max(k)", "k s: 3 NULL, 2 20, 1 10"),
             ("SELECT v FROM FULL_AB ORDER BY k DESC", "v: NULL, 20, 10"),
             ("SELECT * FROM FULL_AB ORDER BY b.k DESC NULLS LAST", "k v w: 3 NULL 300, 2 20 200, 1 10 NULL"),
+            ("SELECT DISTINCT k % 2 FROM FULL_AB ORDER BY k % 2", "k % 2: 0, 1"),
             ("SELECT DISTINCT k FROM FULL_AB ORDER BY -k", "k: 3, 2, 1"),
             ("SELECT DISTINCT ON (k % 2) k, v FROM FULL_AB ORDER BY k % 2, k DESC", "k v: 2 20, 3 NULL"),
             ("SELECT k, sum(k) OVER x AS s FROM FULL_AB WINDOW x AS (ORDER BY k)", "k s: 1 1, 2 3, 3 6"),
@@ -103,7 +106,7 @@ async fn the_key_works_in_every_clause() {
         &[
             ("SELECT k, v FROM FULL_AB ORDER BY ALL DESC", "k v: 3 NULL, 2 20, 1 10"),
             ("SELECT array_transform([5], k -> k + 1)[1] + k AS x FROM FULL_AB", "x: 7, 8, 9"),
-            ("SELECT [{'k': 7}][1].k + k AS x FROM FULL_AB", "x: 10, 8, 9"),
+            ("SELECT k.k[1] + k[1] AS x FROM (SELECT [1] k) k FULL JOIN (SELECT [1] k) t USING (k)", "x: 2"),
         ],
     )
     .await;
@@ -135,6 +138,7 @@ async fn headers_and_wildcards() {
             ("SELECT a.k, b.k, k FROM FULL_AB ORDER BY k DESC", "k k k: NULL 3 3, 2 2 2, 1 NULL 1"),
             ("SELECT k, a.k, b.k FROM a LEFT JOIN b USING (k)", "k k k: 1 1 NULL, 2 2 2"),
             ("SELECT k, a.k, count(*) AS n FROM FULL_AB GROUP BY 1, 2", "k k n: 1 1 1, 2 2 1, 3 NULL 1"),
+            ("SELECT k AS k, a.k, count(*) AS n FROM FULL_AB GROUP BY ALL", "k k n: 1 1 1, 2 2 1, 3 NULL 1"),
             ("SELECT k, a.* FROM FULL_AB WHERE k > 1", "k v k: 2 20 2, 3 NULL NULL"),
             ("SELECT * EXCLUDE (k, V) FROM FULL_AB", "w: 200, 300, NULL"),
             ("SELECT * EXCEPT (v) REPLACE (k * 2 AS k) FROM FULL_AB", "k w: 2 NULL, 4 200, 6 300"),
@@ -166,7 +170,11 @@ async fn the_key_in_and_from_subqueries() {
     check("", &[
         ("SELECT z FROM c WHERE EXISTS (SELECT 1 FROM FULL_AB WHERE k = z + 2)", "z: 1"),
         ("SELECT k FROM FULL_AB WHERE EXISTS (SELECT 1 FROM (SELECT z FROM c) s WHERE z = k)", "k: 1, 3"),
-        ("SELECT k FROM FULL_AB WHERE EXISTS (SELECT 1 FROM c WHERE k = 4)", "k: 1, 2, 3"),
+        ("SELECT z, (SELECT sum(w) FROM FULL_AB WHERE k = z) AS s FROM c", "z s: 1 NULL, 3 300"),
+("SELECT z, (SELECT count(*) FROM FULL_AB WHERE k = c.k) AS n FROM c", "z n: 1 1, 3 0"),
+("SELECT z FROM c WHERE z IN (SELECT k FROM FULL_AB WHERE b.k >= z)", "z: 3"),
+("SELECT z, w FROM c, LATERAL (SELECT w FROM FULL_AB WHERE k = z) s", "z w: 1 NULL, 3 300"),
+("SELECT k FROM FULL_AB WHERE EXISTS (SELECT 1 FROM c WHERE k = 4)", "k: 1, 2, 3"),
         ("SELECT k, (SELECT count(*) FROM (SELECT z FROM c) WHERE z = k) AS n FROM FULL_AB", "k n: 1 1, 2 0, 3 1"),
         ("SELECT k, z FROM FULL_AB, LATERAL (SELECT z FROM (SELECT z FROM c) WHERE z = k) s", "k z: 1 1, 3 3"),
         ("SELECT * FROM a JOIN LATERAL (SELECT * FROM b WHERE w > v) s USING (k)", "k v w: 2 20 200"),

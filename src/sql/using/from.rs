@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 
 use datafusion::common::{DFSchema, DataFusionError, JoinType, Result, plan_err};
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, Expr, JoinConstraint, JoinOperator, ObjectNamePart, Select, TableFactor, TableWithJoins,
-    Value, VisitorMut,
+    BinaryOperator, Expr, JoinConstraint, JoinOperator, ObjectNamePart, Select, TableAlias, TableFactor,
+    TableWithJoins, Value, VisitorMut,
 };
 
 use super::names::resolve_names;
@@ -24,8 +24,15 @@ pub(super) fn resolve_from(from: &mut [TableWithJoins], resolver: &Resolver) -> 
 /// `before` has the columns to the left of the chain, which a lateral relation may use.
 fn resolve_chain(chain: &mut TableWithJoins, before: &Scope, resolver: &Resolver) -> Result<Scope> {
     let mut left = resolve_relation(&mut chain.relation, before, resolver)?;
-    for join in &mut chain.joins {
-        let right = resolve_relation(&mut join.relation, &before.beside(&left), resolver)?;
+    for (index, join) in chain.joins.iter_mut().enumerate() {
+        let preceding = before.beside(&left);
+        let mut right = resolve_relation(&mut join.relation, &preceding, resolver)?;
+        if left.clashes_with(&right) && give_alias(&mut join.relation, &preceding) {
+            right = Scope::of(resolver.within(&preceding).schema_of(&join.relation)?);
+        }
+        if index == 0 && left.clashes_with(&right) && give_alias(&mut chain.relation, before) {
+            left = Scope::of(resolver.within(before).schema_of(&chain.relation)?);
+        }
         left = match parts(&mut join.join_operator) {
             Some((join_type, constraint)) => {
                 let keys = resolve_constraint(constraint, &left, &right, resolver)?;
@@ -35,6 +42,16 @@ fn resolve_chain(chain: &mut TableWithJoins, before: &Scope, resolver: &Resolver
         };
     }
     Ok(left)
+}
+
+/// Names a subquery that has no alias, and returns whether it was one. Its computed columns, a full
+/// join's key among them, need a qualifier to stand beside another column of the same name.
+fn give_alias(relation: &mut TableFactor, before: &Scope) -> bool {
+    let TableFactor::Derived { alias: alias @ None, .. } = relation else { return false };
+    // The position of its first column sets it apart from the other relations.
+    let name = syntax::quoted(&format!("subquery_{}", before.schema.fields().len() + 1));
+    *alias = Some(TableAlias { explicit: true, name, columns: Vec::new(), at: None });
+    true
 }
 
 fn resolve_relation(relation: &mut TableFactor, before: &Scope, resolver: &Resolver) -> Result<Scope> {
@@ -96,7 +113,7 @@ fn resolve_constraint<'a>(
         }
     }
     // In `t SEMI JOIN t USING (k)` no condition could tell the sides apart, but DataFusion can.
-    if left.schema.join(&right.schema).is_ok() {
+    if !left.clashes_with(right) {
         let equalities =
             keys.iter().map(|key| syntax::binary(key.left.expr(), BinaryOperator::Eq, key.right.expr()));
         let all = equalities.reduce(|all, next| syntax::binary(all, BinaryOperator::And, next));

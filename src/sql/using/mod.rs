@@ -9,6 +9,7 @@
 //! ```
 
 mod catalog;
+mod correlated;
 mod from;
 mod names;
 mod outputs;
@@ -24,6 +25,8 @@ use datafusion::common::Result;
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::sql::parser::Statement;
 
+pub(super) use correlated::protect_correlated_keys;
+
 use super::rewrite;
 use catalog::Catalog;
 use from::FindUsing;
@@ -32,13 +35,15 @@ use outputs::SharedNamePlanner;
 use resolver::Resolver;
 
 /// Rewrites the `USING` and `NATURAL` joins of a statement, and readies `state` to plan the result.
-pub(super) async fn resolve(statement: &mut Statement, state: &mut SessionState) -> Result<()> {
+/// Returns whether there were any; if so, the plan must go through [`protect_correlated_keys`].
+pub(super) async fn resolve(statement: &mut Statement, state: &mut SessionState) -> Result<bool> {
     let mut search = FindUsing::default();
     rewrite(statement, &mut search)?;
     if !search.found {
-        return Ok(());
+        return Ok(false);
     }
     state.register_expr_planner(Arc::new(SharedNamePlanner))?;
     let catalog = Catalog::load(state, statement).await?;
-    rewrite(statement, &mut Names::new(&Resolver::new(&catalog), &[]))
+    rewrite(statement, &mut Names::new(&Resolver::new(&catalog), &[]))?;
+    Ok(true)
 }

@@ -52,6 +52,12 @@ pub(super) fn resolve_outputs(
     for item in items {
         match item {
             SelectItem::UnnamedExpr(expr) => outputs.push(unnamed(expr, &outputs, resolver)?),
+            SelectItem::ExprWithAlias { expr: Expr::Identifier(name), alias }
+                if let Some(key) =
+                    resolver.key(&name)?.filter(|key| key.name == resolver.normalize(&alias)) =>
+            {
+                outputs.push(Output::of(key));
+            }
             SelectItem::ExprWithAlias { mut expr, alias } => {
                 resolve_names(&mut expr, resolver, &[])?;
                 outputs.push(Output { expr, name: Some(resolver.normalize(&alias)), kind: Kind::Aliased });

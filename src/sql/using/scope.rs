@@ -68,6 +68,11 @@ impl Scope {
         self.columns.iter().filter(|column| column.name == name).collect()
     }
 
+    /// Whether DataFusion could not tell some column of one from a column of the other.
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        self.schema.join(&other.schema).is_err()
+    }
+
     /// The columns of both, as after a cross join.
     pub fn beside(&self, right: &Self) -> Self {
         let mut both = self.clone();

@@ -55,6 +55,12 @@ struct Clauses<'a> {
 impl Clauses<'_> {
     /// `GROUP BY`, `HAVING` and `QUALIFY`, in which an input column outranks an alias.
     fn resolve_grouping(&self, select: &mut Select) -> Result<()> {
+        if let GroupByExpr::All(modifiers) = &mut select.group_by {
+            // DataFusion would group by the outputs with their aliases, which fails for a shared name.
+            let plain = (1..).zip(self.outputs).filter(|(_, output)| !self.aggregates(&output.expr));
+            let positions = plain.map(|(position, _)| syntax::number(position)).collect();
+            select.group_by = GroupByExpr::Expressions(positions, std::mem::take(modifiers));
+        }
         let mut grouped = Vec::new();
         if let GroupByExpr::Expressions(exprs, _) = &mut select.group_by {
             grouped.extend(exprs.iter().filter_map(|expr| self.bare_name(expr)));
@@ -114,6 +120,14 @@ impl Clauses<'_> {
                 *expr = syntax::number(position + 1);
             } else {
                 resolve_names(expr, self.resolver, &aliases)?;
+                // Under DISTINCT, DataFusion doesn't recognize an output's expression behind an alias.
+                let is_same = |output: &Output| output.kind == Kind::Aliased && output.expr == *expr;
+                if let Some(position) = self.outputs.iter().position(is_same)
+                    && select.distinct == Some(Distinct::Distinct)
+                    && !matches!(expr, Expr::Value(_) | Expr::Identifier(_))
+                {
+                    *expr = syntax::number(position + 1);
+                }
             }
         }
         Ok(())
@@ -143,6 +157,14 @@ impl Clauses<'_> {
     fn aliases(&self, wanted: impl Fn(&String) -> bool) -> Vec<String> {
         let aliased = self.outputs.iter().filter(|output| output.kind == Kind::Aliased);
         aliased.filter_map(|output| output.name.clone()).filter(wanted).collect()
+    }
+
+    fn aggregates(&self, expr: &Expr) -> bool {
+        let search = visit_expressions(expr, |expr| match expr {
+            Expr::Function(call) if self.resolver.is_aggregate_or_window(call) => ControlFlow::Break(()),
+            _ => ControlFlow::Continue(()),
+        });
+        search.is_break()
     }
 
     fn bare_name(&self, expr: &Expr) -> Option<String> {
