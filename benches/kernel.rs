@@ -4,21 +4,25 @@
 #[allow(dead_code, unused_imports)]
 #[path = "../src"]
 mod src {
-    pub mod columns;
+    pub mod config;
+    pub mod join;
     pub mod kernel;
+    pub mod report;
     pub mod side;
+    pub mod size;
 }
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringViewArray};
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use datafusion::common::{JoinType, NullEquality};
-use datafusion::physical_expr::expressions::Column;
+use datafusion::common::JoinType;
+use datafusion::physical_plan::empty::EmptyExec;
 use rand::prelude::*;
-use src::{columns, kernel, side};
+use src::{config, join, kernel, report, side, size};
 
-use kernel::{Emit, JoinSpec, KeyEncoder, Prober, Resources};
+use join::{Condition, JoinDefinition, Nulls, Plan, column};
+use kernel::{JoinSpec, Prober, Resources};
 use side::{PerSide, Side};
 
 const BATCH: usize = 8192;
@@ -46,33 +50,20 @@ fn batches(numbers: &[i64], key: Key) -> Vec<RecordBatch> {
 /// An inner join that outputs the build side's payload.
 async fn build(rows: Vec<RecordBatch>) -> Prober {
     let schema = rows[0].schema();
-    let spec = JoinSpec {
-        encoder: KeyEncoder::try_new(&[schema.field(0).data_type().clone()], NullEquality::NullEqualsNothing)
-            .unwrap(),
-        keys: PerSide::from_fn(|_| vec![Arc::new(Column::new("k", 0)) as _]),
-        filter: None,
-        columns: vec![Some((Side::Left, 1))],
-        schema: Arc::new(schema.project(&[1]).unwrap()),
-        inputs: PerSide::from_fn(|_| Arc::clone(&schema)),
-    };
-    let resources =
-        Resources { workers: std::thread::available_parallelism().unwrap().get(), spare_bytes: usize::MAX };
-    Prober::build(
-        Arc::new(spec),
-        Emit::of(JoinType::Inner),
-        (Side::Left, rows),
-        BATCH,
-        resources,
-        Arc::default(),
-    )
-    .await
-    .unwrap()
+    let key = join::Key { exprs: PerSide::from_fn(|_| column(&schema, 0)), nulls: Nulls::MatchNothing };
+    let inputs = PerSide::from_fn(|_| Arc::new(EmptyExec::new(Arc::clone(&schema))) as Plan);
+    let mut join = JoinDefinition::new(inputs, JoinType::Inner, Condition { keys: vec![key], filter: None });
+    join.select(&[Some((Side::Left, 1))]);
+    let workers = std::thread::available_parallelism().unwrap().get();
+    let resources = Resources { workers, spare_bytes: usize::MAX, batch_size: BATCH };
+    let (emit, spec) = (join.emit(), Arc::new(JoinSpec::try_new(join).unwrap()));
+    Prober::build(spec, emit, (Side::Left, rows), resources, Arc::default()).await.unwrap()
 }
 
 fn probe(prober: &Prober, batches: &[RecordBatch]) {
     let mut out = Vec::new();
     for batch in batches {
-        if let Some(expansion) = prober.probe(batch.clone(), &mut out).unwrap() {
+        if let Some(expansion) = prober.probe(batch.clone(), &mut out).unwrap().expansion {
             (0..expansion.steps()).for_each(|step| prober.expand(&expansion, step, &mut out).unwrap());
         }
         std::hint::black_box(&mut out).clear();

@@ -2,34 +2,42 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use datafusion::common::utils::take_function_args;
-use datafusion::common::{DataFusionError, Result, internal_datafusion_err, not_impl_err, plan_err};
+use datafusion::common::{
+    DataFusionError, JoinSide, Result, internal_datafusion_err, not_impl_err, plan_err,
+};
 use datafusion::execution::TaskContext;
+use datafusion::physical_expr::PhysicalExprRef;
+use datafusion::physical_expr_common::physical_expr::proto_decode::PhysicalExprDecodeCtx;
+use datafusion::physical_expr_common::physical_expr::proto_encode::PhysicalExprEncodeCtx;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::empty::EmptyExec;
-use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::joins::utils::ColumnIndex;
 use datafusion_proto::physical_plan::{
     PhysicalExtensionCodec, PhysicalPlanDecodeContext, PhysicalProtoConverterExtension,
 };
-use datafusion_proto::protobuf::{PhysicalExprNode, PhysicalPlanNode};
+use datafusion_proto::protobuf::PhysicalExprNode;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::adaptive::{
-    AdaptiveJoinExec, BroadcastHashJoinExec, Join, KeyFilterExec, Policy, ShuffleJoinExec, as_join,
-};
-use crate::rules::HintNotesExec;
-use crate::salt::{ReplicateExec, SaltExec, SaltLayout};
-use crate::side::Side;
+use crate::filters::Lenient;
+use crate::join::{Condition, JoinDefinition, Key, Nulls, Plan, PlannedStrategy, Planning, filter_schema};
+use crate::operators::{HintNotesExec, Join, KeyFilterExec, NarrowExec, Placement, SpillScopeExec};
+use crate::salt::{ReplicateExec, SaltExec, SaltLayout, Salting};
+use crate::side::{PerSide, Side};
+use crate::spill::own_buffers;
 
 /// Salts are chosen for one version's hash, so both ends must run the same.
 const VERSION: &str = concat!("datafusion-skewjoin ", env!("CARGO_PKG_VERSION"));
 
 /// Encodes and decodes every plan node of this crate. It is for passing plans between processes
 /// that run the same version, not for storing them.
+///
+/// The partitions of a decoded join may each run in a process of their own. So unless its inputs are
+/// shuffled or it keeps their partitions apart, its first partition gives all of its rows.
 #[derive(Debug, Default)]
 pub struct SkewJoinCodec;
 
@@ -47,26 +55,89 @@ struct Envelope {
     /// A [`Node`] as JSON.
     #[prost(string, tag = "2")]
     node: String,
-    /// A join's definition, as a stock hash join of empty inputs.
-    #[prost(message, optional, boxed, tag = "3")]
-    definition: Option<Box<PhysicalPlanNode>>,
-    #[prost(message, repeated, tag = "4")]
-    keys: Vec<PhysicalExprNode>,
-    /// The values of the hot keys, as an Arrow stream.
-    #[prost(bytes, tag = "5")]
-    hot_keys: Vec<u8>,
+    /// A salt's keys; or a join's, left and right in turn, and then its filter.
+    #[prost(message, repeated, tag = "3")]
+    exprs: Vec<PhysicalExprNode>,
+    /// An Arrow stream: the values of a salt's hot keys, or the schema to narrow to.
+    #[prost(bytes, tag = "4")]
+    batch: Vec<u8>,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Node {
-    Broadcast(Policy),
-    Adaptive(Policy),
-    Shuffle(Policy),
+    Join(Box<JoinNode>),
     Salt(Side, SaltLayout),
     Replicate(Side, SaltLayout),
     Notes(Vec<String>),
+    Narrow,
+    SpillScope,
     /// It decodes to its input: a join and its filters don't stay connected.
     KeyFilter,
+}
+
+/// A join without its inputs and expressions.
+#[derive(Serialize, Deserialize)]
+struct JoinNode {
+    join_type: String,
+    nulls: Vec<Nulls>,
+    /// The input column behind each column of the filter.
+    filter_columns: Option<Vec<(Option<Side>, usize)>>,
+    three_valued: bool,
+    projection: Option<Vec<usize>>,
+    fetch: Option<usize>,
+    strategy: PlannedStrategy,
+    planning: Planning,
+    salting: Option<Salting>,
+}
+
+impl JoinNode {
+    fn encode(join: &Join) -> (Self, Vec<PhysicalExprRef>) {
+        let JoinDefinition { join_type, condition, three_valued, projection, fetch, .. } =
+            join.definition.clone();
+        let columns = condition.filter.as_ref().map(|filter| filter.column_indices().iter());
+        let node = Self {
+            join_type: join_type.to_string(),
+            nulls: condition.keys.iter().map(|key| key.nulls).collect(),
+            filter_columns: columns
+                .map(|columns| columns.map(|column| (Side::of(column.side), column.index)).collect()),
+            three_valued,
+            projection,
+            fetch,
+            strategy: join.strategy,
+            planning: Planning::clone(&join.planning),
+            salting: join.salting.clone(),
+        };
+        let keys = condition.key_pairs().into_iter().flat_map(<[_; 2]>::from);
+        (node, keys.chain(condition.filter.map(|filter| Arc::clone(filter.expression()))).collect())
+    }
+
+    /// `next_expr` decodes the next expression for a schema.
+    fn decode(
+        self,
+        inputs: PerSide<Plan>,
+        mut next_expr: impl FnMut(&Schema) -> Result<PhysicalExprRef>,
+    ) -> Result<Plan> {
+        let Self { three_valued, projection, fetch, .. } = self;
+        let (schemas, mut condition) = (PerSide::from_fn(|side| inputs[side].schema()), Condition::default());
+        for nulls in self.nulls {
+            condition
+                .keys
+                .push(Key { exprs: PerSide::try_from_fn(|side| next_expr(&schemas[side]))?, nulls });
+        }
+        if let Some(columns) = self.filter_columns {
+            let column = |(side, index): (Option<Side>, usize)| ColumnIndex {
+                index,
+                side: side.map_or(JoinSide::None, JoinSide::from),
+            };
+            let columns: Vec<ColumnIndex> = columns.into_iter().map(column).collect();
+            condition.set_filter(next_expr(&filter_schema(&columns, &schemas))?, columns, &schemas);
+        }
+        let join_type = self.join_type.parse()?;
+        let definition = JoinDefinition { inputs, join_type, condition, three_valued, projection, fetch };
+        let mut join = Join::new(definition, self.strategy, self.planning);
+        (join.salting, join.placement) = (self.salting, Placement::Apart);
+        join.into_plan()
+    }
 }
 
 fn external(error: impl std::error::Error + Send + Sync + 'static) -> DataFusionError {
@@ -81,34 +152,35 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<()> {
         let mut envelope = Envelope { version: VERSION.to_owned(), ..Default::default() };
-        let node = if let Some(join) = as_join(plan.as_ref()) {
-            let empty =
-                plan.children().into_iter().map(|child| Arc::new(EmptyExec::new(child.schema())) as _);
-            let definition = join.definition.builder().with_new_children(empty.collect())?.build_exec()?;
-            envelope.definition = Some(Box::new(converter.execution_plan_to_proto(&definition, self)?));
-            let policy = Policy::clone(&join.policy);
-            match (plan.is::<BroadcastHashJoinExec>(), plan.is::<AdaptiveJoinExec>()) {
-                (true, _) => Node::Broadcast(policy),
-                (_, true) => Node::Adaptive(policy),
-                _ => Node::Shuffle(policy),
-            }
+        let mut exprs = Vec::new();
+        let node = if let Some(join) = Join::of(plan.as_ref()) {
+            let node;
+            (node, exprs) = JoinNode::encode(join);
+            Node::Join(Box::new(node))
         } else if let Some(salt) = plan.downcast_ref::<SaltExec>() {
-            envelope.keys = salt
-                .keys
-                .iter()
-                .map(|key| converter.physical_expr_to_proto(key, self))
-                .collect::<Result<_>>()?;
-            envelope.hot_keys = write_columns(&salt.layout.keys)?;
+            exprs.clone_from(&salt.keys);
+            if !salt.layout.keys.is_empty() {
+                let columns = salt.layout.keys.iter().map(|column| Ok(("key", own_buffers(column)?)));
+                envelope.batch =
+                    write_batch(&RecordBatch::try_from_iter(columns.collect::<Result<Vec<_>>>()?)?)?;
+            }
             Node::Salt(salt.side, SaltLayout::clone(&salt.layout))
         } else if let Some(replicate) = plan.downcast_ref::<ReplicateExec>() {
             Node::Replicate(replicate.side, SaltLayout::clone(&replicate.layout))
         } else if let Some(notes) = plan.downcast_ref::<HintNotesExec>() {
             Node::Notes(notes.notes().to_vec())
+        } else if plan.is::<NarrowExec>() {
+            envelope.batch = write_batch(&RecordBatch::new_empty(plan.schema()))?;
+            Node::Narrow
+        } else if plan.is::<SpillScopeExec>() {
+            Node::SpillScope
         } else if plan.is::<KeyFilterExec>() {
             Node::KeyFilter
         } else {
             return not_impl_err!("{} is not a node of datafusion-skewjoin", plan.name());
         };
+        envelope.exprs =
+            exprs.iter().map(|expr| converter.physical_expr_to_proto(expr, self)).collect::<Result<_>>()?;
         envelope.node = serde_json::to_string(&node).map_err(external)?;
         envelope.encode(buf).map_err(external)
     }
@@ -128,50 +200,73 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
         }
         let envelope = Envelope::decode(buf).map_err(external)?;
         let context = PhysicalPlanDecodeContext::new(context, self);
-        let join = |policy| -> Result<Join> {
-            let missing = || internal_datafusion_err!("a serialised join has no definition");
-            let definition = converter
-                .proto_to_execution_plan(envelope.definition.as_ref().ok_or_else(missing)?, &context)?;
-            let builder = definition.downcast_ref::<HashJoinExec>().ok_or_else(missing)?.builder();
-            Ok(Join::new(builder.recompute_properties().with_new_children(inputs.to_vec())?.build()?, policy))
+        let mut exprs = envelope.exprs.iter();
+        let mut next_expr = |schema: &Schema| {
+            let expr = exprs
+                .next()
+                .ok_or_else(|| internal_datafusion_err!("a serialised node lacks an expression"))?;
+            converter.proto_to_physical_expr(expr, schema, &context)
         };
-        let input =
-            || take_function_args("a datafusion-skewjoin node", inputs).map(|[input]| Arc::clone(input));
+        let name = "a datafusion-skewjoin node";
+        let input = || take_function_args(name, inputs).map(|[input]| Arc::clone(input));
         Ok(match serde_json::from_str(&envelope.node).map_err(external)? {
-            Node::Broadcast(policy) => Arc::new(BroadcastHashJoinExec::from_join(join(policy)?)),
-            Node::Adaptive(policy) => Arc::new(AdaptiveJoinExec::from_join(join(policy)?)),
-            Node::Shuffle(policy) => Arc::new(ShuffleJoinExec::from_join(join(policy)?)),
+            Node::Join(join) => {
+                let [left, right] = take_function_args(name, inputs.iter().cloned())?;
+                join.decode(PerSide::new(left, right), next_expr)?
+            }
             Node::Salt(side, mut layout) => {
                 let schema = input()?.schema();
-                let keys =
-                    envelope.keys.iter().map(|key| converter.proto_to_physical_expr(key, &schema, &context));
-                layout.keys = read_columns(&envelope.hot_keys)?;
-                Arc::new(SaltExec::new(input()?, side, keys.collect::<Result<_>>()?, Arc::new(layout)))
+                let keys = envelope.exprs.iter().map(|_| next_expr(&schema)).collect::<Result<_>>()?;
+                if !envelope.batch.is_empty() {
+                    layout.keys = read_batch(&envelope.batch)?.columns().to_vec();
+                }
+                Arc::new(SaltExec::new(input()?, side, keys, Arc::new(layout)))
             }
             Node::Replicate(side, layout) => {
                 Arc::new(ReplicateExec::new(input()?, side, Vec::new(), Arc::new(layout)))
             }
+            Node::Narrow => Arc::new(NarrowExec::new(input()?, read_batch(&envelope.batch)?.schema())),
+            Node::SpillScope => Arc::new(SpillScopeExec::new(input()?)),
             Node::KeyFilter => input()?,
             Node::Notes(notes) => Arc::new(HintNotesExec::new(input()?, notes)),
         })
     }
+
+    fn try_encode_expr(
+        &self,
+        expr: &PhysicalExprRef,
+        buf: &mut Vec<u8>,
+        _: &PhysicalExprEncodeCtx,
+    ) -> Result<()> {
+        if !expr.is::<Lenient>() {
+            return not_impl_err!("{expr} is not an expression of datafusion-skewjoin");
+        }
+        buf.extend(LENIENT);
+        Ok(())
+    }
+
+    fn try_decode_expr(
+        &self,
+        buf: &[u8],
+        inputs: &[PhysicalExprRef],
+        _: &PhysicalExprDecodeCtx,
+    ) -> Result<PhysicalExprRef> {
+        match inputs {
+            [filter] if buf == LENIENT => Ok(Arc::new(Lenient(Arc::clone(filter)))),
+            _ => not_impl_err!("this is not an expression of datafusion-skewjoin"),
+        }
+    }
 }
 
-fn write_columns(columns: &[ArrayRef]) -> Result<Vec<u8>> {
-    if columns.is_empty() {
-        return Ok(Vec::new());
-    }
-    let batch =
-        RecordBatch::try_from_iter(columns.iter().map(|column| ("key", crate::kernel::own_strings(column))))?;
+const LENIENT: &[u8] = b"datafusion-skewjoin lenient filter";
+
+fn write_batch(batch: &RecordBatch) -> Result<Vec<u8>> {
     let mut writer = StreamWriter::try_new(Vec::new(), &batch.schema())?;
-    writer.write(&batch)?;
+    writer.write(batch)?;
     Ok(writer.into_inner()?)
 }
 
-fn read_columns(bytes: &[u8]) -> Result<Vec<ArrayRef>> {
-    if bytes.is_empty() {
-        return Ok(Vec::new());
-    }
+fn read_batch(bytes: &[u8]) -> Result<RecordBatch> {
     let batch = StreamReader::try_new(bytes, None)?.next().transpose()?;
-    Ok(batch.map_or(Vec::new(), |batch| batch.columns().to_vec()))
+    batch.ok_or_else(|| internal_datafusion_err!("a serialised node lacks its batch"))
 }

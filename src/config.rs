@@ -7,8 +7,8 @@ use std::time::Duration;
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::common::{Result, config_err};
 use serde::{Deserialize, Serialize};
+use sysinfo::{MemoryRefreshKind, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
-use crate::salt::DeclaredKeys;
 use crate::size::{format_bytes, parse_bytes};
 
 /// A size at or below which a side may be broadcast.
@@ -27,6 +27,39 @@ impl Threshold {
             Threshold::Bytes(bytes) => Some(bytes),
         }
     }
+}
+
+/// How much memory the process may use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MachineMemory {
+    /// That of the machine, or of the container if that has less. Written `auto`.
+    Detected,
+    /// So many bytes.
+    Bytes(usize),
+}
+
+impl MachineMemory {
+    /// `None` on a system that doesn't tell.
+    pub fn bytes(self) -> Option<usize> {
+        static DETECTED: LazyLock<Option<usize>> = LazyLock::new(detect_memory);
+        match self {
+            MachineMemory::Detected => *DETECTED,
+            MachineMemory::Bytes(bytes) => Some(bytes),
+        }
+    }
+}
+
+fn detect_memory() -> Option<usize> {
+    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+    let (mut system, pid) = (System::new_with_specifics(memory).ok()?, sysinfo::get_current_pid().ok()?);
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[pid]),
+        false,
+        ProcessRefreshKind::nothing().without_tasks(),
+    );
+    let container = system.process(pid).and_then(Process::cgroup_limits);
+    let bytes = container.map_or(system.total_memory(), |limits| limits.total_memory);
+    usize::try_from(bytes).ok().filter(|bytes| *bytes > 0)
 }
 
 /// The extension's settings. Change them with `SET skewjoin.<name> = <value>`, or put a value of
@@ -55,8 +88,9 @@ pub struct SkewJoinConfig {
     pub skew_min_bytes: Option<usize>,
     /// Also record hot keys, NULLs and unmatched rows of every join, at some cost in time.
     pub diagnostics: bool,
-    #[serde(skip)]
-    pub(crate) declared: Vec<DeclaredKeys>,
+    /// The memory that the process may use, half of which its joins take where the memory pool has
+    /// no limit.
+    pub machine_memory: MachineMemory,
     /// Set where a cluster's workers are known to decode our plan nodes.
     #[serde(skip)]
     pub(crate) cluster_tasks: Option<usize>,
@@ -75,7 +109,7 @@ impl Default for SkewJoinConfig {
             skew_factor: None,
             skew_min_bytes: None,
             diagnostics: false,
-            declared: Vec::new(),
+            machine_memory: MachineMemory::Detected,
             cluster_tasks: None,
         }
     }
@@ -86,26 +120,6 @@ impl SkewJoinConfig {
     pub(crate) fn of(options: &ConfigOptions) -> &Self {
         static DEFAULT: LazyLock<SkewJoinConfig> = LazyLock::new(SkewJoinConfig::default);
         options.extensions.get().unwrap_or(&DEFAULT)
-    }
-
-    /// The largest side that a join may decide, on its own, to broadcast at run time.
-    pub(crate) fn switch_limit(&self) -> Option<usize> {
-        let limit = match self.adaptive_broadcast_threshold {
-            Some(threshold) => threshold.bytes(),
-            None => self.broadcast_threshold.bytes().map(|_| usize::MAX),
-        };
-        limit.filter(|_| self.adaptive).map(|limit| limit.min(self.broadcast_cap()))
-    }
-
-    /// The same on a cluster, whose coordinator knows nothing of the workers' memory.
-    pub(crate) fn cluster_switch_limit(&self) -> Option<usize> {
-        let auto = self.adaptive_broadcast_threshold.is_none();
-        self.switch_limit().map(|limit| if auto { limit.min(64 << 20) } else { limit })
-    }
-
-    /// The largest side that may be broadcast for any reason.
-    pub(crate) fn broadcast_cap(&self) -> usize {
-        self.max_broadcast_size.unwrap_or(usize::MAX)
     }
 }
 
@@ -155,6 +169,22 @@ impl Value for Option<Threshold> {
 
     fn show(&self) -> String {
         self.map_or("auto".to_owned(), |threshold| threshold.show())
+    }
+}
+
+impl Value for MachineMemory {
+    const FORMS: &str = "auto, or a size such as '8GB'";
+
+    fn parse(text: &str) -> Option<Self> {
+        let bytes = parse_bytes(text).filter(|bytes| *bytes > 0).map(MachineMemory::Bytes);
+        bytes.or((text == "auto").then_some(MachineMemory::Detected))
+    }
+
+    fn show(&self) -> String {
+        match self {
+            MachineMemory::Detected => "auto".to_owned(),
+            MachineMemory::Bytes(bytes) => format_bytes(*bytes),
+        }
     }
 }
 
@@ -257,6 +287,7 @@ settings! {
     skew_factor: "Salt a key only if its partition would be over this many times the median",
     skew_min_bytes: "Salt a key only if its partition would be over this size",
     diagnostics: "Also record hot keys, NULLs and unmatched rows of every join",
+    machine_memory: "The memory that the process may use; auto: that of the machine or container",
 }
 
 impl ConfigExtension for SkewJoinConfig {

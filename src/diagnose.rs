@@ -3,29 +3,25 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use datafusion::common::{JoinType, Result};
+use datafusion::common::Result;
 use datafusion::dataframe::DataFrame;
-use datafusion::physical_plan::joins::{
-    CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode, SortMergeJoinExec,
-};
+use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode, SortMergeJoinExec};
 use datafusion::physical_plan::metrics::{MetricValue, MetricsSet};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::TryStreamExt;
 
-use crate::adaptive::{AdaptiveJoinExec, BroadcastHashJoinExec, ShuffleJoinExec};
 use crate::config::SkewJoinConfig;
+use crate::join::JoinDefinition;
+use crate::operators::Join;
 use crate::report::{JoinReport, Strategy, TaskReport};
-use crate::salt::SaltExec;
 use crate::side::{PerSide, Side};
 use crate::size::Size;
 
 /// A report for each join in `plan`, from the top down. Call it after running the plan to learn what
 /// happened; before, it tells only what was planned.
 pub fn join_reports(plan: &Arc<dyn ExecutionPlan>) -> Vec<JoinReport> {
-    let own = plan.downcast_ref().map(BroadcastHashJoinExec::report);
-    let own = own.or_else(|| plan.downcast_ref().map(AdaptiveJoinExec::report));
-    let own = own.or_else(|| plan.downcast_ref().map(ShuffleJoinExec::report));
-    let own = own.or_else(|| stock_report(plan));
+    let own = Join::of(plan.as_ref()).map(Join::report).or_else(|| stock_report(plan));
+    let own = own.map(|report| if report.strategy.is_some() { report } else { from_metrics(report, plan) });
     own.into_iter().chain(plan.children().into_iter().flat_map(join_reports)).collect()
 }
 
@@ -42,30 +38,24 @@ pub async fn diagnose(query: DataFrame) -> Result<Vec<JoinReport>> {
     Ok(join_reports(&plan))
 }
 
-/// What the metrics tell about one of DataFusion's own joins, which is all there is on a cluster.
+/// The plan of one of DataFusion's own joins.
 fn stock_report(plan: &Arc<dyn ExecutionPlan>) -> Option<JoinReport> {
-    let name = plan.name();
-    let mut report = if let Some(join) = plan.downcast_ref::<HashJoinExec>() {
-        let shared = *join.partition_mode() == PartitionMode::CollectLeft;
-        let mut report = JoinReport::new(
-            name,
-            *join.join_type(),
-            join.on(),
-            if shared { Strategy::Broadcast } else { Strategy::ShuffledHash },
-        );
-        report.planned_build = shared.then_some(Side::Left);
-        report
-    } else if let Some(join) = plan.downcast_ref::<SortMergeJoinExec>() {
-        JoinReport::new(name, join.join_type(), join.on(), Strategy::SortMerge)
-    } else if let Some(join) = plan.downcast_ref::<NestedLoopJoinExec>() {
-        JoinReport::new(name, *join.join_type(), &[], Strategy::NestedLoop)
-    } else {
-        plan.downcast_ref::<CrossJoinExec>()?;
-        JoinReport::new(name, JoinType::Inner, &[], Strategy::NestedLoop)
+    let join = JoinDefinition::of_stock(plan).ok()??;
+    let planned = match plan.downcast_ref::<HashJoinExec>().map(HashJoinExec::partition_mode) {
+        Some(PartitionMode::CollectLeft) => Strategy::Broadcast,
+        Some(_) => Strategy::ShuffledHash,
+        None if plan.is::<SortMergeJoinExec>() => Strategy::SortMerge,
+        None => Strategy::NestedLoop,
     };
-    report.salting = salt_beneath(plan.children()[0]).map(|salt| salt.layout.salting.report.clone());
+    let mut report = JoinReport::new(plan.name(), join.join_type, &join.condition.key_pairs(), planned);
+    report.planned_build = (planned == Strategy::Broadcast).then_some(Side::Left);
+    Some(report)
+}
+
+/// Adds what the metrics tell, which is all there is of a stock join, or of one that ran on a cluster.
+fn from_metrics(mut report: JoinReport, plan: &Arc<dyn ExecutionPlan>) -> JoinReport {
     let metrics = plan.metrics().unwrap_or_default();
-    let Some(output_rows) = metrics.output_rows() else { return Some(report) };
+    let Some(output_rows) = metrics.output_rows() else { return report };
     report.strategy = Some(report.planned);
     report.build = report.planned_build.or((report.planned == Strategy::NestedLoop).then_some(Side::Left));
     report.reason = "as planned".to_owned();
@@ -85,16 +75,12 @@ fn stock_report(plan: &Arc<dyn ExecutionPlan>) -> Option<JoinReport> {
         }
     }
     report.tasks = tasks.into_values().collect();
-    Some(report)
+    report
 }
 
 fn only_child(plan: &Arc<dyn ExecutionPlan>) -> Option<&Arc<dyn ExecutionPlan>> {
     let children = plan.children();
     (children.len() == 1).then(|| children[0])
-}
-
-fn salt_beneath(plan: &Arc<dyn ExecutionPlan>) -> Option<&SaltExec> {
-    plan.downcast_ref().or_else(|| salt_beneath(only_child(plan)?))
 }
 
 /// The metrics of the nearest node that counts the rows it passes on.

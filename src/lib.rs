@@ -1,41 +1,51 @@
 #![cfg_attr(feature = "sql", doc = include_str!("../README.md"))]
 #![cfg_attr(not(feature = "sql"), doc = "Adaptive, skew-proof joins for Apache DataFusion.")]
 
-mod adaptive;
 #[cfg(feature = "proto")]
 mod codec;
-mod columns;
 mod config;
 mod diagnose;
 #[cfg(feature = "distributed")]
 mod distributed;
+mod driver;
+mod filters;
 mod hints;
+mod join;
 mod kernel;
+mod operators;
 mod report;
 mod rules;
 mod salt;
 mod session;
 mod side;
 mod size;
+mod spill;
 #[cfg(feature = "sql")]
 mod sql;
 
-pub use adaptive::{AdaptiveJoinExec, BroadcastHashJoinExec, JoinExec, KeyFilterExec, ShuffleJoinExec, kind};
 #[cfg(feature = "proto")]
 pub use codec::SkewJoinCodec;
-pub use config::{SkewJoinConfig, Threshold};
+pub use config::{MachineMemory, SkewJoinConfig, Threshold};
 pub use diagnose::{diagnose, join_reports};
 #[cfg(feature = "distributed")]
 pub use distributed::SkewJoinClusterExt;
 pub use hints::{JoinHint, broadcast, hint};
+pub use operators::{
+    AdaptiveJoinExec, BroadcastHashJoinExec, HintNotesExec, JoinExec, KeyFilterExec, NarrowExec,
+    ShuffleJoinExec, SpillScopeExec,
+};
 pub use report::{HotKey, InputReport, JoinReport, PartitionReport, SaltingReport, Strategy, TaskReport};
 pub use rules::{
-    ApplyJoinHints, HintNotesExec, PlaceKeyFilters, PlanAdaptiveJoin, SelectBroadcastJoin, SplitSkewedJoin,
+    ApplyJoinHints, HideNullSafeKeys, KeepJoinOrder, LowerMarkers, PlaceKeyFilters, PlaceSpillScope,
+    PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers, RestoreNullSafeKeys,
+    SelectBroadcastJoin, SplitSkewedJoin,
 };
-pub use salt::{KeyProfile, ReplicateExec, SaltExec, SaltingExec, step};
+pub use salt::{KeyProfile, ReplicateExec, SaltExec, SaltingExec};
 pub use session::{SkewJoinContext, SkewJoinExt};
 pub use side::{PerSide, Side};
 pub use size::{Size, parse_bytes};
+#[cfg(feature = "sql")]
+pub use sql::TableHints;
 
 /// The traits and functions that most programs need.
 pub mod prelude {

@@ -7,7 +7,6 @@ use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr_common::physical_expr::fmt_sql;
 use serde::{Deserialize, Serialize};
 
-use crate::adaptive::Algorithm;
 use crate::side::{PerSide, Side};
 use crate::size::Size;
 
@@ -24,17 +23,8 @@ pub enum Strategy {
     SortMerge,
     /// Both sides are shuffled by key, and each partition builds a table of its own.
     ShuffledHash,
-    /// Every row meets every row: a cross join, or one without an equality.
+    /// Like `Broadcast`, for a cross join or one without an equality.
     NestedLoop,
-}
-
-impl Strategy {
-    pub(crate) fn shuffled(algorithm: Algorithm) -> Self {
-        match algorithm {
-            Algorithm::Hash => Strategy::ShuffledHash,
-            Algorithm::SortMerge => Strategy::SortMerge,
-        }
-    }
 }
 
 impl fmt::Display for Strategy {
@@ -153,6 +143,10 @@ pub struct JoinReport {
     pub spilled_bytes: usize,
     /// The rows written to disk, each time that they were.
     pub spilled_rows: usize,
+    /// The pairs of rows on which some part of the condition was evaluated.
+    pub pairs_tested: usize,
+    /// Whether partners were found by searching a bound, or through an index for each branch of an `OR`.
+    pub searched: bool,
 }
 
 impl JoinReport {
@@ -181,6 +175,8 @@ impl JoinReport {
             tasks: Vec::new(),
             spilled_bytes: 0,
             spilled_rows: 0,
+            pairs_tested: 0,
+            searched: false,
         }
     }
 
@@ -208,6 +204,7 @@ impl JoinReport {
         let rows = PerSide::from_fn(|side| self.inputs[side].size.map_or(0, |size| size.rows));
         let mut warnings = Vec::new();
         if self.strategy == Some(Strategy::NestedLoop)
+            && !self.searched
             && rows.left as u128 * rows.right as u128 >= LARGE_CROSS_JOIN
         {
             warnings.push(format!(

@@ -9,15 +9,19 @@ use datafusion::common::{Column, Result, ScalarValue, TableReference, plan_err};
 use datafusion::dataframe::DataFrame;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::Expr;
+use datafusion::optimizer::OptimizerRule;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::filter_pushdown::FilterPushdownPhase;
 use datafusion::prelude::SessionContext;
 
 use crate::config::SkewJoinConfig;
+use crate::hints::Declarations;
 use crate::rules::{
-    ApplyJoinHints, LowerMarkers, PlaceKeyFilters, PlanAdaptiveJoin, RaiseMarkers, RewriteNotIn,
-    SelectBroadcastJoin, SplitSkewedJoin,
+    ApplyJoinHints, HideNullSafeKeys, KeepJoinOrder, LowerMarkers, PlaceKeyFilters, PlaceSpillScope,
+    Placeholder, PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers,
+    RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
 };
-use crate::salt::{DeclaredKeys, KeyProfile, KnownKeys, sample};
+use crate::salt::{KeyProfile, KnownKeys, sample};
 
 /// Installs the extension.
 pub trait SkewJoinExt {
@@ -37,28 +41,59 @@ impl SkewJoinExt for SessionStateBuilder {
             extensions.insert(SkewJoinConfig::default());
         }
         let rules = &mut self.physical_optimizers().get_or_insert_default().rules;
-        if rules.iter().any(|rule| (rule.as_ref() as &dyn Any).is::<PlanAdaptiveJoin>()) {
+        if is_installed(rules) {
             return self;
         }
-        let position = |name: &str| rules.iter().position(|rule| rule.name() == name);
-        let at = position("join_selection").map(|at| at + 1).or(position("EnsureRequirements")).unwrap_or(0);
-        let ours: [Arc<dyn PhysicalOptimizerRule + Send + Sync>; 4] = [
-            Arc::new(ApplyJoinHints),
-            Arc::new(SelectBroadcastJoin),
-            Arc::new(SplitSkewedJoin),
-            Arc::new(PlanAdaptiveJoin),
-        ];
-        let last_pushdown = position("FilterPushdown(Post)").filter(|pushdown| *pushdown >= at);
-        last_pushdown.inspect(|at| rules.insert(*at, Arc::new(PlaceKeyFilters)));
-        rules.splice(at..at, ours);
-        let rules = &mut self.optimizer().get_or_insert_default().rules;
-        rules.insert(0, Arc::new(RaiseMarkers));
-        rules.push(Arc::new(LowerMarkers));
+        add_physical_rules(rules);
+        add_logical_rules(&mut self.optimizer().get_or_insert_default().rules);
         #[cfg(feature = "sql")]
         self.relation_planners().get_or_insert_default().insert(0, Arc::new(crate::sql::TableHints));
-        self.scalar_functions().get_or_insert_default().push(crate::hints::marker_function());
-        self.with_analyzer_rule(Arc::new(RewriteNotIn))
+        let functions = self.scalar_functions().get_or_insert_default();
+        functions.push(crate::hints::marker_function());
+        functions.extend(Placeholder::ALL.map(Placeholder::function));
+        self.with_analyzer_rule(Arc::new(PlanSubqueryTests))
     }
+}
+
+type PhysicalRule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
+
+fn is_installed(rules: &[PhysicalRule]) -> bool {
+    rules.iter().any(|rule| (rule.as_ref() as &dyn Any).is::<PlanAdaptiveJoin>())
+}
+
+/// Each rule's documentation gives the reason for its place.
+fn add_physical_rules(rules: &mut Vec<PhysicalRule>) {
+    let position = |rules: &[PhysicalRule], name: &str| rules.iter().position(|rule| rule.name() == name);
+    let joins = position(rules, "join_selection")
+        .map(|at| at + 1)
+        .or(position(rules, "EnsureRequirements"))
+        .unwrap_or(0);
+    let ours: [PhysicalRule; 5] = [
+        Arc::new(ApplyJoinHints),
+        Arc::new(SelectBroadcastJoin),
+        Arc::new(SplitSkewedJoin),
+        Arc::new(PlanAdaptiveJoin),
+        Arc::new(KeepJoinOrder),
+    ];
+    rules.splice(joins..joins, ours);
+    for phase in [FilterPushdownPhase::Pre, FilterPushdownPhase::Post] {
+        let ours = PushFiltersByPosition::new(phase);
+        position(rules, ours.name()).inspect(|at| rules[*at] = Arc::new(ours));
+    }
+    position(rules, "FilterPushdown(Post)")
+        .filter(|at| *at > joins)
+        .inspect(|at| rules.insert(*at, Arc::new(PlaceKeyFilters)));
+    rules.insert(position(rules, "SanityCheckPlan").unwrap_or(rules.len()), Arc::new(PlaceSpillScope));
+}
+
+fn add_logical_rules(rules: &mut Vec<Arc<dyn OptimizerRule + Send + Sync>>) {
+    if let Some(extract) = rules.iter().position(|rule| rule.name() == "extract_equijoin_predicate") {
+        rules.insert(extract + 1, Arc::new(HideNullSafeKeys));
+        rules.insert(extract, Arc::new(HideNullSafeKeys));
+        rules.push(Arc::new(RestoreNullSafeKeys));
+    }
+    rules.insert(0, Arc::new(RaiseMarkers));
+    rules.push(Arc::new(LowerMarkers));
 }
 
 impl SkewJoinExt for SessionContext {
@@ -66,11 +101,9 @@ impl SkewJoinExt for SessionContext {
         // In place, so that clones of the context, and catalogs that refer to it, follow.
         let shared = self.state_ref();
         let mut state = shared.write();
-        if !state
-            .physical_optimizers()
-            .iter()
-            .any(|rule| (rule.as_ref() as &dyn Any).is::<PlanAdaptiveJoin>())
-        {
+        if !is_installed(state.physical_optimizers()) {
+            // The builder turns this off, so as not to replace the catalog that is there.
+            let creates_catalog = state.config_options().catalog.create_default_catalog_and_schema;
             let mut builder = SessionStateBuilder::new_from_existing(state.clone());
             *builder.scalar_functions() =
                 Some(in_order(state.scalar_functions(), |f| (f.name(), f.aliases())));
@@ -81,6 +114,7 @@ impl SkewJoinExt for SessionContext {
             *builder.higher_order_functions() =
                 Some(in_order(state.higher_order_functions(), |f| (f.name(), f.aliases())));
             *state = builder.with_session_id(state.session_id().to_owned()).with_skew_join().build();
+            state.config_mut().options_mut().catalog.create_default_catalog_and_schema = creates_catalog;
         }
         drop(state);
         self
@@ -178,11 +212,13 @@ fn declare(ctx: &SessionContext, table: TableReference, columns: &[&str], profil
     let mut state = state.write();
     let options = state.config_mut().options_mut();
     let table = table.resolve(&options.catalog.default_catalog, &options.catalog.default_schema);
-    let Some(config) = options.extensions.get_mut::<SkewJoinConfig>() else {
+    if options.extensions.get::<SkewJoinConfig>().is_none() {
         return plan_err!("hot keys need a session that was set up with with_skew_join()");
-    };
-    config.declared.retain(|declared| declared.table != table || declared.keys.columns != columns);
+    }
+    let Declarations(mut declared) = options.extensions.get().cloned().unwrap_or_default();
+    declared.retain(|(other, keys)| *other != table || keys.columns != columns);
     let columns = columns.iter().map(|name| (*name).to_owned()).collect();
-    config.declared.push(DeclaredKeys { table, keys: Arc::new(KnownKeys { columns, profile }) });
+    declared.push((table, Arc::new(KnownKeys { columns, profile })));
+    options.extensions.insert(Declarations(declared));
     Ok(())
 }

@@ -38,6 +38,12 @@ impl Side {
     }
 }
 
+impl From<Side> for JoinSide {
+    fn from(side: Side) -> Self {
+        PerSide::new(JoinSide::Left, JoinSide::Right)[side]
+    }
+}
+
 impl fmt::Display for Side {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -1,10 +1,8 @@
-//! Amounts of data: measuring, reading and writing them.
+//! Amounts of data: what they cost a join, and reading and writing them as text.
 
 use std::fmt;
 use std::ops::{Add, AddAssign};
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
 /// An amount of data.
@@ -20,23 +18,6 @@ impl Size {
     /// What a hash table adds for each row, about.
     const INDEX_BYTES_PER_ROW: usize = 22;
 
-    pub(crate) fn of(batch: &RecordBatch) -> Self {
-        Self { rows: batch.num_rows(), bytes: batch.columns().iter().map(used_bytes).sum() }
-    }
-
-    /// Like [`Size::of`], from the first rows alone: measuring strings takes a pass over them.
-    pub(crate) fn about(batch: &RecordBatch) -> Self {
-        const SAMPLE: usize = 256;
-        let rows = batch.num_rows();
-        let bytes = |column: &ArrayRef| match column.data_type() {
-            DataType::Utf8View | DataType::BinaryView if rows > SAMPLE => {
-                used_bytes(&column.slice(0, SAMPLE)) * rows / SAMPLE
-            }
-            _ => used_bytes(column),
-        };
-        Self { rows, bytes: batch.columns().iter().map(bytes).sum() }
-    }
-
     /// The size of a finished table of these rows. The lighter side is the one to build.
     pub(crate) fn weight(self) -> usize {
         self.bytes.saturating_add(self.rows.saturating_mul(Self::INDEX_BYTES_PER_ROW))
@@ -46,17 +27,6 @@ impl Size {
     /// and the keys are partitioned or the rows reordered.
     pub(crate) fn build_peak(self) -> usize {
         self.weight().saturating_add(self.bytes).saturating_add(self.rows.saturating_mul(12))
-    }
-}
-
-fn used_bytes(array: &ArrayRef) -> usize {
-    match array.data_type() {
-        DataType::Utf8View => array.len() * 16 + array.as_string_view().total_buffer_bytes_used(),
-        DataType::BinaryView => array.len() * 16 + array.as_binary_view().total_buffer_bytes_used(),
-        other => match other.primitive_width() {
-            Some(width) => array.len() * width,
-            None => array.to_data().get_slice_memory_size().unwrap_or(usize::MAX >> 8),
-        },
     }
 }
 

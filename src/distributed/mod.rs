@@ -5,20 +5,18 @@ mod scout;
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::execution::SessionStateBuilder;
-use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion_distributed::{
-    DistributedExt, DistributedMetricsFormat, SessionStateBuilderExt, WorkerPlanRewriteEvent,
-    WorkerPlanRewriteEventResponse, WorkerResolver, rewrite_distributed_plan_with_metrics,
+    DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedExt, DistributedMetricsFormat,
+    SessionStateBuilderExt, WorkerResolver, rewrite_distributed_plan_with_metrics,
 };
 
-use crate::adaptive::{Algorithm, Join, Policy, ShuffleJoinExec, supported};
 use crate::codec::SkewJoinCodec;
 use crate::config::SkewJoinConfig;
+use crate::join::PlannedStrategy;
+use crate::operators::Join;
 use crate::session::SkewJoinExt;
-use crate::side::PerSide;
 use scout::Scout;
 
 /// Sets up the two ends of a datafusion-distributed cluster. Register any codecs of your own in the
@@ -29,8 +27,7 @@ pub trait SkewJoinClusterExt {
     #[must_use]
     fn with_skew_join_coordinator(self, workers: impl WorkerResolver + 'static) -> Self;
 
-    /// For the builder that a worker's `WorkerSessionBuilder` is given: decodes our plan nodes, and
-    /// runs each task's shuffled joins on our kernel.
+    /// For the builder that a worker's `WorkerSessionBuilder` is given: decodes our plan nodes.
     #[must_use]
     fn with_skew_join_worker(self) -> Self;
 }
@@ -48,32 +45,21 @@ impl SkewJoinClusterExt for SessionStateBuilder {
         builder
             .with_query_planner(Arc::new(scout))
             .with_distributed_user_codec(SkewJoinCodec)
+            .with_distributed_desired_task_count_handler(one_task_unless_shuffled)
             .with_distributed_planner()
     }
 
     fn with_skew_join_worker(self) -> Self {
         self.with_distributed_user_codec(SkewJoinCodec)
-            .with_distributed_worker_plan_rewrite_handler(use_our_kernel)
     }
 }
 
-/// A shuffled hash join sees all the rows of its keys in one partition, so it can be swapped for
-/// ours without changing which rows come out of which partition, unless it promises an order.
-fn use_our_kernel(event: WorkerPlanRewriteEvent) -> Result<WorkerPlanRewriteEventResponse> {
-    let swap = |plan: Arc<dyn ExecutionPlan>| {
-        let replaceable = |join: &&HashJoinExec| {
-            *join.partition_mode() == PartitionMode::Partitioned
-                && plan.output_ordering().is_none()
-                && supported(join)
-        };
-        let Some(join) = plan.downcast_ref::<HashJoinExec>().filter(replaceable) else {
-            return Ok(Transformed::no(plan));
-        };
-        let policy = Policy::new(event.session_config.options(), Algorithm::Hash, PerSide::default());
-        let join = Join::new(join.builder().reset_state().build()?, policy);
-        Ok(Transformed::yes(Arc::new(ShuffleJoinExec::from_join(join)) as _))
-    };
-    event.plan.transform_up(swap).data().map(WorkerPlanRewriteEventResponse::new)
+/// A task sees only its slice of each scan, so a join of ours whose inputs weren't shuffled must be
+/// the only task of its stage.
+fn one_task_unless_shuffled(event: DesiredTaskCountEvent) -> Option<Result<DesiredTaskCountEventResponse>> {
+    let join = Join::of(event.plan.as_ref())?;
+    let is_shuffled = matches!(join.strategy, PlannedStrategy::Copartitioned(_)) && join.partitions() > 1;
+    (!is_shuffled).then(|| Ok(DesiredTaskCountEventResponse::maximum(1)))
 }
 
 /// An executed plan with the metrics of each of its tasks.

@@ -20,14 +20,14 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion_distributed::{DistributedConfig, get_distributed_worker_resolver};
 use futures::TryStreamExt;
 
-use crate::adaptive::Estimate;
 use crate::config::SkewJoinConfig;
 use crate::hints::{JoinHint, Marker, Message};
-use crate::kernel::Emit;
+use crate::join::{Emit, Estimate, Limit};
 use crate::rules::estimate;
 use crate::salt::{KnownKeys, sample};
 use crate::side::{PerSide, Side};
 use crate::size::Size;
+use crate::spill::size_alone;
 
 /// An input is sampled at the start of this many equal stretches of its files, so that a sorted or
 /// clustered table shows all its heavy keys.
@@ -153,7 +153,7 @@ impl Scan {
         let mut batches = execute_stream(Arc::clone(&self.physical), state.task_ctx())?;
         let mut size = Size::default();
         while let Some(batch) = batches.try_next().await? {
-            size += Size::of(&batch);
+            size += size_alone(&batch);
             if size.bytes > cap {
                 return Ok(None);
             }
@@ -232,7 +232,8 @@ async fn scout(
     };
     let smaller = scanned().filter(|(side, _)| broadcastable(*side)).min_by_key(|(side, _)| bytes(*side));
     if let Some((side, scan)) = smaller
-        && let Some(limit) = config.cluster_switch_limit().filter(|_| !hinted(&|_, _| true))
+        && let Limit::Bytes(limit) = Limit::observed_on_cluster(config)
+        && !hinted(&|_, _| true)
     {
         // Past this size, a copy for each task moves more bytes than a shuffle of both sides.
         let cap = limit.min(bytes(side.other()) / tasks.saturating_sub(1).max(1));

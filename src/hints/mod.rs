@@ -7,11 +7,15 @@
 //!   datafusion-proto and `plan_to_sql` with no help from us.
 //! - `join_marker('...')` is a [function] that holds in memory what has no text, such as a sample.
 
+mod declared;
 mod function;
 mod join_hint;
 mod marker;
+mod resolve;
 mod text;
 
+pub(crate) use declared::Declarations;
 pub(crate) use function::marker_function;
 pub use join_hint::{JoinHint, broadcast, hint};
 pub(crate) use marker::{Marker, Message};
+pub(crate) use resolve::{Resolved, Wish, resolve};

@@ -1,9 +1,11 @@
 //! Bitmaps: from and to row numbers, and one that many threads can set.
 
-use std::ops::Range;
+use std::cell::Cell;
+use std::ops::{Deref, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arrow::buffer::{BooleanBuffer, Buffer};
+use parking_lot::Mutex;
 
 use super::NONE;
 use super::cpu::Simd;
@@ -82,7 +84,7 @@ impl Marks {
 
     /// Sets many rows, without a branch or a locked instruction. Those that are set already are
     /// weeded out first: each write to a hot row's word would wait for the one before.
-    pub fn set_alone(&mut self, rows: &[u32]) {
+    fn set_alone(&mut self, rows: &[u32]) {
         let (mut unset, mut len) = (vec![0; rows.len()], 0);
         Simd::detect().run(
             #[inline(always)]
@@ -99,7 +101,7 @@ impl Marks {
     }
 
     /// Nobody else may be setting bits.
-    pub fn merge(&self, other: &Marks) {
+    fn absorb(&self, other: &Marks) {
         self.0
             .iter()
             .zip(&other.0)
@@ -129,5 +131,48 @@ impl Marks {
             let to = u64::MAX >> (word * 64 + 64).saturating_sub(end);
             (&self.0[word], from & to)
         })
+    }
+}
+
+/// The marks of a table. Setting shared marks moves their cache lines from core to core, which
+/// costs more than the probe itself, so each thread sets a copy where memory allows.
+pub(super) struct SharedMarks {
+    all: Marks,
+    copies: Vec<Mutex<Marks>>,
+}
+
+impl SharedMarks {
+    pub fn new(rows: usize, copies: usize, spare_bytes: usize) -> Self {
+        const MAX_COPIES: usize = 16;
+        let copies = copies.min(spare_bytes / (rows / 8 + 1)).min(MAX_COPIES);
+        Self { all: Marks::new(rows), copies: (0..copies).map(|_| Mutex::new(Marks::new(rows))).collect() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.all.0[..]) * (1 + self.copies.len())
+    }
+
+    /// The rows may not read as set until [`Self::merge`].
+    pub fn set_all(&self, rows: &[u32]) {
+        // A thread tries the copy that it had last, which is still in its cache.
+        thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
+        let mut copies = (0..self.copies.len()).map(|i| (LAST.get() + i) % self.copies.len());
+        match copies.find_map(|copy| self.copies[copy].try_lock().inspect(|_| LAST.set(copy))) {
+            Some(mut copy) => copy.set_alone(rows),
+            None => rows.iter().for_each(|row| self.all.set(*row)),
+        }
+    }
+
+    /// Nobody else may be setting marks.
+    pub fn merge(&self) {
+        self.copies.iter().for_each(|copy| self.all.absorb(&copy.lock()));
+    }
+}
+
+impl Deref for SharedMarks {
+    type Target = Marks;
+
+    fn deref(&self) -> &Marks {
+        &self.all
     }
 }

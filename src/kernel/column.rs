@@ -10,20 +10,24 @@ use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::{concat, interleave};
 use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, ByteViewType, DataType};
 use datafusion::common::Result;
+use datafusion::common::runtime::SpawnedTask;
 use futures::future::{BoxFuture, FutureExt};
 
-use super::MORSEL_ROWS;
+use super::Resources;
 use super::arena::{Arena, Region};
 use super::gather::{Pick, gather, gather_values, pick_nulls};
-use super::parallel::{morsels, parallel};
+use super::parallel::{joined, morsels, parallel};
 
 /// Arrays with 32-bit offsets are concatenated only below this size.
 const MAX_CONCAT_BYTES: usize = 1 << 30;
 
+/// Copying more in one step would hold up the other tasks of the thread.
+const QUICK_BYTES: usize = 1 << 20;
+
 /// The rows of a column in table order.
 pub(super) enum Column {
     Whole(ArrayRef),
-    /// Too large for one array, or with more distinct values than its dictionary keys can number.
+    /// Too large to copy, or of a type that can't be copied or padded in one array.
     Chunked {
         chunks: Vec<ArrayRef>,
         /// The input row at which each chunk starts.
@@ -37,7 +41,7 @@ pub(super) enum Column {
 pub(super) struct Arrangement {
     /// The input row to put at each position, unless rows stay in input order.
     pub order: Option<ScalarBuffer<u32>>,
-    pub workers: usize,
+    pub resources: Resources,
 }
 
 impl Column {
@@ -48,16 +52,19 @@ impl Column {
         if data_type.is_primitive() || matches!(data_type, DataType::Utf8View | DataType::BinaryView) {
             return Ok(Column::Whole(assemble_flat(chunks, how).await?));
         }
-        let arrays: Vec<&dyn Array> = chunks.iter().map(AsRef::as_ref).collect();
-        let bytes: usize = arrays.iter().map(|array| array.get_buffer_memory_size()).sum();
-        if bytes <= MAX_CONCAT_BYTES
-            && let Ok(whole) = concat(&arrays)
-        {
-            drop(chunks);
-            return Ok(Column::Whole(match &how.order {
-                Some(order) => gather(&whole, &Pick::Rows(order))?,
-                None => whole,
-            }));
+        let bytes: usize = chunks.iter().map(Array::get_buffer_memory_size).sum();
+        // A union has no validity of its own, so its NULLs must come from a further chunk.
+        if bytes <= MAX_CONCAT_BYTES && !matches!(data_type, DataType::Union(..)) {
+            let (chunks, order) = (chunks.clone(), how.order.clone());
+            let copy = move || {
+                let whole = concat(&chunks.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()?;
+                order.map_or(Some(Arc::clone(&whole)), |order| gather(&whole, &Pick::Rows(&order)).ok())
+            };
+            if let Some(whole) =
+                if bytes <= QUICK_BYTES { copy() } else { joined(SpawnedTask::spawn_blocking(copy)).await? }
+            {
+                return Ok(Column::Whole(whole));
+            }
         }
         let mut end = 0;
         let starts = chunks.iter().map(|chunk| {
@@ -162,20 +169,26 @@ async fn arrange<T: ArrowNativeType, A: Send + 'static>(
     how: &Arrangement,
 ) -> Result<ScalarBuffer<T>> {
     let (arena, regions) = Arena::with_regions(chunks.iter().map(|(values, _)| values.len()));
-    let morsels = morsels(regions.into_iter().zip(chunks), |(_, (values, _))| values.len());
+    let morsels =
+        morsels(regions.into_iter().zip(chunks).collect(), |(_, (values, _))| values.len(), how.resources);
     let copy = move |morsel: Vec<(Region<T>, Chunk<T, A>)>| {
         for (mut region, (values, argument)) in morsel {
             adjust(region.copy_from(&values), argument);
         }
     };
-    parallel(how.workers, morsels, copy).await?;
+    parallel(how.resources.workers, morsels, copy).await?;
     let values = ScalarBuffer::from(arena.freeze());
     let Some(order) = how.order.clone() else { return Ok(values) };
-    let (arena, regions) = Arena::with_regions(order.chunks(MORSEL_ROWS).map(<[u32]>::len));
-    parallel(how.workers, regions.into_iter().enumerate().collect(), move |(morsel, mut region)| {
-        let rows = order.chunks(MORSEL_ROWS).nth(morsel).unwrap_or_default();
-        region.copy_from(&gather_values(&values, rows));
-    })
+    let morsel_rows = how.resources.morsel_rows(order.len());
+    let (arena, regions) = Arena::with_regions(order.chunks(morsel_rows).map(<[u32]>::len));
+    parallel(
+        how.resources.workers,
+        regions.into_iter().enumerate().collect(),
+        move |(morsel, mut region)| {
+            let rows = order.chunks(morsel_rows).nth(morsel).unwrap_or_default();
+            region.copy_from(&gather_values(&values, rows));
+        },
+    )
     .await?;
     Ok(arena.freeze().into())
 }

@@ -3,93 +3,142 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use arrow::array::RecordBatch;
+use arrow::array::ArrayRef;
 use arrow::buffer::BooleanBuffer;
 
+use super::NONE;
 use super::bits::{Marks, positions};
 use super::gather::{Pick, gather_values};
-use super::table::Hits;
 
 /// From this length a run gets steps of its own, in which its columns are sliced, not gathered.
 const LONG_RUN: usize = 1024;
 
-/// A probe row and the build rows that share its key.
-struct Candidate {
-    row: u32,
-    run: Range<u32>,
+/// A probe row and some consecutive build rows that it may match.
+pub(super) struct Candidate {
+    pub row: u32,
+    pub run: Range<u32>,
+}
+
+/// How some candidates were found, which tells what remains to be tested.
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    Pairwise,
+    /// With the number of the branch, if there are several.
+    Shortcut(usize),
+}
+
+/// Consecutive steps.
+struct Stretch {
+    route: Route,
+    /// The number of the step after its last.
+    end: usize,
+    /// Either one step of whole candidates, or as many steps as one long candidate takes.
+    candidates: Range<usize>,
+    is_long: bool,
 }
 
 /// The pairs of one probe batch. Steps are independent, and can run in any order on any thread.
 pub(crate) struct Expansion {
-    pub(super) batch: RecordBatch,
+    pub(super) columns: Vec<ArrayRef>,
+    pub(super) rows: usize,
     /// The probe rows that have matched, if the join needs to know them.
     pub(super) matched: Option<Marks>,
     short: Vec<Candidate>,
-    /// The first steps: where each ends in `short`.
-    short_ends: Vec<usize>,
     long: Vec<Candidate>,
-    /// The remaining steps: how many there are up to and including each of `long`.
-    long_ends: Vec<usize>,
+    stretches: Vec<Stretch>,
     batch_size: usize,
-    unfinished: AtomicUsize,
+    /// Whether the steps, taken in turn, must follow the order of the probe rows.
+    ordered: bool,
+    finished: AtomicUsize,
 }
 
 impl Expansion {
     pub(super) fn new(
-        batch: RecordBatch,
-        hits: &Hits,
-        ends: &[u32],
+        columns: Vec<ArrayRef>,
+        rows: usize,
         matched: Option<Marks>,
         batch_size: usize,
+        ordered: bool,
     ) -> Self {
-        let (mut short, mut short_ends) = (Vec::with_capacity(hits.len()), Vec::new());
-        let (mut long, mut long_ends) = (Vec::new(), Vec::new());
-        let (mut pairs, mut long_steps) = (0, 0);
-        for (hit, (start, end)) in hits.starts.iter().zip(ends).enumerate() {
-            let (len, candidate) =
-                ((end - start) as usize, Candidate { row: hits.row(hit), run: *start..*end });
-            if len >= LONG_RUN || len > batch_size {
-                long_steps += len.div_ceil(batch_size);
-                long_ends.push(long_steps);
-                long.push(candidate);
-                continue;
-            }
-            if pairs + len > batch_size {
-                short_ends.push(short.len());
-                pairs = 0;
-            }
-            pairs += len;
-            short.push(candidate);
-        }
-        short_ends.push(short.len());
-        let unfinished = AtomicUsize::new(short_ends.len() + long_steps);
-        Self { batch, matched, short, short_ends, long, long_ends, batch_size, unfinished }
+        let (short, long, stretches, finished) = Default::default();
+        Self { columns, rows, matched, short, long, stretches, batch_size, ordered, finished }
     }
 
-    /// At least one.
+    /// Notes that these probe rows have matched.
+    pub(super) fn settle(&self, rows: impl Iterator<Item = u32>) {
+        if let Some(matched) = &self.matched {
+            rows.for_each(|row| matched.set(row));
+        }
+    }
+
+    /// Adds one step at least.
+    pub(super) fn add(&mut self, route: Route, candidates: impl IntoIterator<Item = Candidate>) {
+        let candidates = candidates.into_iter();
+        self.short.reserve(candidates.size_hint().0);
+        let (mut first, mut pairs) = (self.short.len(), 0);
+        for candidate in candidates {
+            let len = candidate.run.len();
+            let is_long = len >= LONG_RUN || len > self.batch_size;
+            if if is_long { self.ordered && pairs > 0 } else { pairs + len > self.batch_size } {
+                self.push(route, 1, first..self.short.len(), false);
+                (first, pairs) = (self.short.len(), 0);
+            }
+            if is_long {
+                self.push(route, len.div_ceil(self.batch_size), self.long.len()..self.long.len() + 1, true);
+                self.long.push(candidate);
+            } else if len > 0 {
+                pairs += len;
+                self.short.push(candidate);
+            }
+        }
+        self.push(route, 1, first..self.short.len(), false);
+    }
+
+    fn push(&mut self, route: Route, steps: usize, candidates: Range<usize>, is_long: bool) {
+        self.stretches.push(Stretch { route, end: self.steps() + steps, candidates, is_long });
+    }
+
     pub fn steps(&self) -> usize {
-        self.short_ends.len() + self.long_ends.last().unwrap_or(&0)
+        self.stretches.last().map_or(0, |stretch| stretch.end)
     }
 
     /// True for the last step to finish, which then sees the marks of all the others.
     pub(super) fn finish_step(&self) -> bool {
-        self.unfinished.fetch_sub(1, Ordering::AcqRel) == 1
+        self.finished.fetch_add(1, Ordering::AcqRel) + 1 == self.steps()
+    }
+
+    /// The stretch that a step belongs to, with its steps and its candidates.
+    fn locate(&self, step: usize) -> (&Stretch, Range<usize>, &[Candidate]) {
+        let at = self.stretches.partition_point(|stretch| stretch.end <= step);
+        let (stretch, first) =
+            (&self.stretches[at], at.checked_sub(1).map_or(0, |at| self.stretches[at].end));
+        let candidates = if stretch.is_long { &self.long } else { &self.short };
+        (stretch, first..stretch.end, &candidates[stretch.candidates.clone()])
+    }
+
+    pub(super) fn route(&self, step: usize) -> Route {
+        self.locate(step).0.route
+    }
+
+    /// In an ordered expansion: the probe rows that have no pairs after this step, and for which
+    /// that wasn't so after the step before.
+    pub(super) fn rows_done_by(&self, step: usize) -> Range<u32> {
+        let first_row = |step: usize| {
+            let candidate = (step < self.steps()).then(|| self.locate(step).2.first()).flatten();
+            candidate.map_or(self.rows as u32, |candidate| candidate.row)
+        };
+        if step == 0 { 0..first_row(1) } else { first_row(step)..first_row(step + 1) }
     }
 
     /// The pairs of a step, less those of any probe row and run for which `skip` holds.
     pub(super) fn pairs(&self, step: usize, skip: impl Fn(u32, Range<u32>) -> bool) -> Pairs {
-        let before = |ends: &[usize], i: usize| i.checked_sub(1).map_or(0, |i| ends[i]);
-        if let Some(end) = self.short_ends.get(step) {
-            return Pairs::list(&self.short[before(&self.short_ends, step)..*end], skip);
+        let (stretch, steps, candidates) = self.locate(step);
+        if !stretch.is_long {
+            return Pairs::list(candidates, skip);
         }
-        let step = step - self.short_ends.len();
-        let which = self.long_ends.partition_point(|end| *end <= step);
-        let Candidate { row, run } = &self.long[which];
+        let Candidate { row, run } = &candidates[0];
         // Equal pieces, so that no step is left with a sliver.
-        let first_step = before(&self.long_ends, which);
-        let cut = |step: usize| {
-            run.start + (run.len() * (step - first_step) / (self.long_ends[which] - first_step)) as u32
-        };
+        let cut = |step: usize| run.start + (run.len() * (step - steps.start) / steps.len()) as u32;
         let run = cut(step)..cut(step + 1);
         debug_assert!(run.len() <= self.batch_size);
         Pairs::Run { row: *row, run: if skip(*row, run.clone()) { 0..0 } else { run } }
@@ -161,12 +210,33 @@ impl Pairs {
         }
     }
 
+    /// The same pairs, with `rows[row]` for each build row.
+    pub fn renumbered(self, rows: &[u32]) -> Pairs {
+        match self {
+            Pairs::List { probe, build } => Pairs::List { probe, build: gather_values(rows, &build) },
+            Pairs::Run { row, run } => {
+                Pairs::Some { row, build: rows[run.start as usize..run.end as usize].to_vec() }
+            }
+            Pairs::Some { row, build } => Pairs::Some { row, build: gather_values(rows, &build) },
+        }
+    }
+
+    /// The build rows and the probe rows, with each `unmatched` probe row in its place beside `NONE`.
+    pub fn padded(&self, unmatched: impl Iterator<Item = u32>) -> (Vec<u32>, Vec<u32>) {
+        let (build, probe) = self.picks();
+        let pairs = (0..build.len()).filter_map(|i| build.row(i).zip(probe.row(i)));
+        let mut rows: Vec<(u32, u32)> = pairs.chain(unmatched.map(|row| (NONE, row))).collect();
+        rows.sort_by_key(|(_, probe)| *probe);
+        rows.into_iter().unzip()
+    }
+
     pub fn mark_build(&self, marks: &Marks) {
         match self {
             Pairs::List { build, .. } | Pairs::Some { build, .. } => {
                 build.iter().for_each(|row| marks.set(*row))
             }
-            Pairs::Run { run, .. } => marks.set_range(run.clone()),
+            Pairs::Run { run, .. } if !marks.all(run.clone()) => marks.set_range(run.clone()),
+            Pairs::Run { .. } => {}
         }
     }
 

@@ -9,7 +9,7 @@ use arrow::array::{
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::compute::take;
-use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, ByteViewType, DataType};
+use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, ByteViewType, DataType, SchemaRef};
 use datafusion::common::Result;
 
 use super::cpu::{CACHED_BYTES, PREFETCH_ROWS, Simd, prefetch};
@@ -73,17 +73,13 @@ pub(crate) fn pick_rows(array: &ArrayRef, rows: &[u32]) -> Result<ArrayRef> {
 /// The given rows of a batch, which may have no columns.
 pub(crate) fn take_rows(batch: &RecordBatch, rows: &[u32]) -> Result<RecordBatch> {
     let columns = batch.columns().iter().map(|column| pick_rows(column, rows));
-    let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
-    Ok(RecordBatch::try_new_with_options(batch.schema(), columns.collect::<Result<_>>()?, &options)?)
+    batch_of(batch.schema_ref(), columns.collect::<Result<_>>()?, rows.len())
 }
 
-/// String views keep their whole source buffers alive; this copies out just the bytes in use.
-pub(crate) fn own_strings(array: &ArrayRef) -> ArrayRef {
-    match array.data_type() {
-        DataType::Utf8View => Arc::new(array.as_string_view().gc()),
-        DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
-        _ => Arc::clone(array),
-    }
+/// A batch that may have no columns.
+pub(crate) fn batch_of(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    Ok(RecordBatch::try_new_with_options(Arc::clone(schema), columns, &options)?)
 }
 
 fn gather_primitive<T: ArrowPrimitiveType>(array: &PrimitiveArray<T>, pick: &Pick) -> ArrayRef {

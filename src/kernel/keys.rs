@@ -8,8 +8,8 @@ use arrow::buffer::{Buffer, NullBuffer, ScalarBuffer};
 use arrow::compute::{cast, take};
 use arrow::datatypes::{ArrowNativeType, DataType, UInt64Type};
 use arrow::row::{RowConverter, SortField};
+use datafusion::common::Result;
 use datafusion::common::utils::normalize_float_zero;
-use datafusion::common::{NullEquality, Result, not_impl_err};
 use foldhash::SharedSeed;
 use foldhash::fast::SeedableRandomState;
 
@@ -30,39 +30,38 @@ enum Shape {
 }
 
 impl Shape {
-    fn of(data_type: &DataType) -> Option<Shape> {
+    fn of(data_type: &DataType) -> Shape {
         use DataType::*;
-        Some(match data_type {
+        match data_type {
             Null => Shape::Empty,
             Boolean => Shape::Boolean,
             Utf8 | LargeUtf8 | Utf8View | Binary | LargeBinary | BinaryView => Shape::Bytes,
-            Dictionary(_, values) => Shape::of(values)?,
-            other => match other.primitive_width() {
-                Some(width) => Shape::Fixed(width),
-                None => RowConverter::supports_fields(&[SortField::new(other.clone())])
-                    .then_some(Shape::Nested)?,
-            },
-        })
+            Dictionary(_, values) => Shape::of(values),
+            other => other.primitive_width().map_or(Shape::Nested, Shape::Fixed),
+        }
     }
 }
 
 /// Reduces key columns so that equal keys, on either side of a join, give equal [`Keys`].
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct KeyEncoder {
-    shapes: Vec<Shape>,
-    null_safe: bool,
+    /// Each with whether two of its NULLs are equal.
+    shapes: Vec<(Shape, bool)>,
 }
 
 impl KeyEncoder {
-    pub fn try_new(types: &[DataType], nulls: NullEquality) -> Result<Self> {
-        let Some(shapes) = types.iter().map(Shape::of).collect() else {
-            return not_impl_err!("join keys of types {types:?} can't be hashed");
-        };
-        Ok(Self { shapes, null_safe: nulls == NullEquality::NullEqualsNull })
+    /// Takes the type of each column, and whether two of its NULLs are equal.
+    pub fn new(columns: impl IntoIterator<Item = (DataType, bool)>) -> Self {
+        Self {
+            shapes: columns
+                .into_iter()
+                .map(|(data_type, null_safe)| (Shape::of(&data_type), null_safe))
+                .collect(),
+        }
     }
 
-    pub fn null_safe(&self) -> bool {
-        self.null_safe
+    pub(super) fn matches_nulls(&self) -> bool {
+        self.shapes.iter().any(|(_, null_safe)| *null_safe)
     }
 
     pub fn encode(&self, columns: &[ArrayRef]) -> Result<Keys> {
@@ -70,10 +69,10 @@ impl KeyEncoder {
         let mut words = WordPacker::default();
         let mut strings = Vec::new();
         let mut valid = None;
-        for (shape, column) in self.shapes.iter().zip(columns) {
+        for ((shape, null_safe), column) in self.shapes.iter().zip(columns) {
             let nulls = column.logical_nulls().filter(|nulls| nulls.null_count() > 0);
             // Where NULL is a key, whatever lies under it must not tell two NULLs apart.
-            let blank = nulls.as_ref().filter(|_| self.null_safe);
+            let blank = nulls.as_ref().filter(|_| *null_safe);
             let column = plain(column, *shape)?;
             match shape {
                 Shape::Empty => words.push(1, vec![0; len].into(), None),
@@ -84,7 +83,7 @@ impl KeyEncoder {
                 Shape::Fixed(width) => words.push_fixed(&column, *width, blank),
                 Shape::Bytes | Shape::Nested => strings.push(blanked(column.as_binary_view(), blank)),
             }
-            if self.null_safe {
+            if *null_safe {
                 words.push(1, vec![1; len].into(), blank);
             } else {
                 valid = NullBuffer::union(valid.as_ref(), nulls.as_ref());
@@ -193,6 +192,11 @@ impl Keys {
     /// NULL where a key can match nothing.
     pub fn valid(&self) -> Option<&NullBuffer> {
         self.valid.as_ref()
+    }
+
+    /// The same keys, of which only those of the `live` rows can match.
+    pub(super) fn restricted(self, live: Option<&NullBuffer>) -> Self {
+        Self { valid: NullBuffer::union(self.valid.as_ref(), live), ..self }
     }
 
     /// Whether the code of a key is the key itself, so that equal codes need no checking.

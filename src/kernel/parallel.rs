@@ -6,6 +6,8 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{DataFusionError, Result};
 use parking_lot::Mutex;
 
+use super::Resources;
+
 /// Maps `items` on up to `workers` tasks, keeping their order. The tasks yield between items, so
 /// dropping the future stops the work promptly.
 pub(super) async fn parallel<I, O>(
@@ -37,21 +39,26 @@ where
     };
     let mut done = Vec::new();
     for task in (0..workers).map(spawn).collect::<Vec<_>>() {
-        let joined = task.join_unwind().await;
-        done.extend(joined.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?);
+        done.extend(joined(task).await?);
     }
     done.sort_unstable_by_key(|(position, _)| *position);
     Ok(done.into_iter().map(|(_, output)| output).collect())
 }
 
-/// Groups consecutive items into units of work of about [`MORSEL_ROWS`](super::MORSEL_ROWS) rows.
-pub(super) fn morsels<I>(items: impl IntoIterator<Item = I>, rows: impl Fn(&I) -> usize) -> Vec<Vec<I>> {
+/// The result of a task, whose panic becomes the caller's.
+pub(crate) async fn joined<T: 'static>(task: SpawnedTask<T>) -> Result<T> {
+    task.join_unwind().await.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))
+}
+
+/// Groups consecutive items into units of work.
+pub(super) fn morsels<I>(items: Vec<I>, rows: impl Fn(&I) -> usize, resources: Resources) -> Vec<Vec<I>> {
+    let morsel_rows = resources.morsel_rows(items.iter().map(&rows).sum());
     let mut morsels: Vec<Vec<I>> = Vec::new();
     let mut room = 0usize;
     for item in items {
         if room == 0 {
             morsels.push(Vec::new());
-            room = super::MORSEL_ROWS;
+            room = morsel_rows;
         }
         room = room.saturating_sub(rows(&item));
         let last = morsels.len() - 1;

@@ -1,144 +1,75 @@
 //! Joining probe batches to a table, for every join type and with either side built.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use datafusion::common::Result;
-use parking_lot::{Mutex, MutexGuard};
 
-use super::Resources;
-use super::bits::{Marks, found, positions};
-use super::expansion::{Expansion, Pairs};
-use super::gather::{Pick, gather};
-use super::parallel::{morsels, parallel};
+use super::bind::PerRow;
+use super::bits::{Marks, SharedMarks, found};
+use super::expansion::{Candidate, Expansion, Route};
+use super::gather::Pick;
+use super::output::{Source, Sources};
 use super::residual::Residual;
-use super::spec::{Emit, JoinSpec, Keep, Tally};
-use super::table::{Duplicates, Hits, Table};
+use super::search::{BranchIndex, Extremes, SortedRuns};
+use super::spec::{JoinSpec, Tally};
+use super::table::{Hits, Table};
+use crate::join::{Emit, Keep};
 use crate::side::Side;
 
-/// Each copy of the marks takes a bit for every build row.
-const MAX_PRIVATE_MARKS: usize = 16;
-
-/// Where a column of the output, or of the residual filter, comes from.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Source {
-    /// A column of the table.
-    Build(usize),
-    /// A column of the probe batch.
-    Probe(usize),
-    Mark,
+/// A way to apply the filter that beats testing all of it on every pair, with the test that remains.
+pub(super) enum Shortcut {
+    /// Only what depends on both sides is evaluated for each pair.
+    Runs(Option<Residual>),
+    Extremes(Extremes),
+    Sorted(SortedRuns, Option<Residual>),
+    Branches(Vec<BranchIndex>),
 }
 
-/// Some rows of the table beside as many rows of a probe batch.
-pub(super) struct Sources<'a> {
-    table: &'a Table,
-    pub batch: &'a [ArrayRef],
-    pub build: Pick<'a>,
-    pub probe: Pick<'a>,
-    mark: Option<&'a BooleanBuffer>,
-}
-
-impl Sources<'_> {
-    pub fn columns<'s>(&self, sources: impl IntoIterator<Item = &'s Source>) -> Result<Vec<ArrayRef>> {
-        let column = |source: &Source| match *source {
-            Source::Build(index) => self.table.column(index).gather(&self.build),
-            Source::Probe(index) => gather(&self.batch[index], &self.probe),
-            Source::Mark => {
-                let mark = self.mark.expect("a mark join emits whole rows, with their marks");
-                Ok(Arc::new(BooleanArray::new(mark.clone(), None)) as _)
-            }
-        };
-        sources.into_iter().map(column).collect()
-    }
+/// What remains to be done for a probe batch: first the one, then the other.
+#[derive(Default)]
+pub(crate) struct Leftover {
+    /// Every step of it must be given to [`Prober::expand`].
+    pub expansion: Option<Expansion>,
+    /// Rows that must be given to [`Prober::probe`] again.
+    pub rows: Option<RecordBatch>,
 }
 
 /// A built table and all that is needed to probe it. Every method can be called from many threads
-/// at once, and adds batches of at most `batch_size` rows to `out`.
+/// at once, and adds batches of about `batch_size` rows at most to `out`.
 pub(crate) struct Prober {
-    spec: Arc<JoinSpec>,
-    emit: Emit,
-    build: Side,
-    table: Table,
-    output: Vec<Source>,
-    residual: Option<Residual>,
+    pub(super) spec: Arc<JoinSpec>,
+    pub(super) emit: Emit,
+    pub(super) build: Side,
+    pub(super) table: Table,
+    pub(super) output: Vec<Source>,
+    /// The filter as a test of pairs, which needs nothing computed for the probe batch.
+    pub(super) pairwise: Option<Residual>,
+    /// What the shortcut needs computed.
+    pub(super) per_probe_row: PerRow,
+    pub(super) shortcut: Option<Shortcut>,
     /// The matched build rows, if the join needs to know them.
-    marks: Option<Marks>,
-    /// Marks that one thread at a time sets, merged when probing ends. Setting shared marks moves
-    /// their cache lines from core to core, which costs more than the probe itself.
-    private_marks: Vec<Mutex<Marks>>,
-    batch_size: usize,
-    tally: Arc<Tally>,
+    pub(super) marks: Option<SharedMarks>,
+    pub(super) batch_size: usize,
+    pub(super) tally: Arc<Tally>,
 }
 
 impl Prober {
-    /// Builds the table of side `build` from `batches`.
-    pub async fn build(
-        spec: Arc<JoinSpec>,
-        emit: Emit,
-        (build, batches): (Side, Vec<RecordBatch>),
-        batch_size: usize,
-        resources: Resources,
-        tally: Arc<Tally>,
-    ) -> Result<Self> {
-        let mut stored: Vec<usize> = Vec::new();
-        let only_pairs = emit.pairs && Side::BOTH.iter().all(|side| !emit.preserves(*side));
-        let mut source = |column: Option<(Side, usize)>| match column {
-            None => Source::Mark,
-            Some((side, index)) if side != build => Source::Probe(index),
-            Some((_, index)) => match spec.twin(build, index).filter(|_| only_pairs) {
-                Some(twin) => Source::Probe(twin),
-                None => Source::Build(stored.iter().position(|known| *known == index).unwrap_or_else(|| {
-                    stored.push(index);
-                    stored.len() - 1
-                })),
-            },
-        };
-        let output = spec.columns.iter().copied().map(&mut source).collect();
-        let residual = spec.filter.as_ref().map(|filter| {
-            let columns = filter.column_indices().iter();
-            let columns =
-                columns.map(|column| source(Side::of(column.side).map(|side| (side, column.index))));
-            Residual::try_new(filter, columns.collect())
-        });
-        let residual = residual.transpose()?;
-
-        let columns = stored.iter().map(|index| {
-            let chunks = batches.iter().map(|batch| Arc::clone(batch.column(*index))).collect();
-            (spec.inputs[build].field(*index).data_type().clone(), chunks)
-        });
-        let columns = columns.collect();
-        let shared = Arc::clone(&spec);
-        let encode = move |morsel: Vec<RecordBatch>| -> Vec<_> {
-            morsel.iter().map(|batch| shared.encode(build, batch)).collect()
-        };
-        let keys = parallel(resources.workers, morsels(batches, RecordBatch::num_rows), encode).await?;
-        let keys = keys.into_iter().flatten().collect::<Result<_>>()?;
-        let duplicates = match emit.pairs || residual.is_some() {
-            true => Duplicates::Runs,
-            false => Duplicates::Aliases,
-        };
-        let table = Table::build(spec.encoder.clone(), keys, columns, duplicates, resources).await?;
-        let marks = emit.keep[build].map(|_| Marks::new(table.rows()));
-        let affordable = resources.spare_bytes / (table.rows() / 8 + 1);
-        let copies = if marks.is_some() && !table.has_runs() {
-            resources.workers.min(affordable).min(MAX_PRIVATE_MARKS)
-        } else {
-            0
-        };
-        let private_marks = (0..copies).map(|_| Mutex::new(Marks::new(table.rows()))).collect();
-        Ok(Self { spec, emit, build, table, output, residual, marks, private_marks, batch_size, tally })
-    }
-
     pub fn bytes(&self) -> usize {
-        self.table.bytes() + (self.marks.iter().len() + self.private_marks.len()) * self.table.rows() / 8
+        let shortcut = match &self.shortcut {
+            Some(Shortcut::Extremes(extremes)) => extremes.bytes(),
+            Some(Shortcut::Sorted(sorted, _)) => sorted.bytes(),
+            Some(Shortcut::Branches(branches)) => branches.iter().map(BranchIndex::bytes).sum(),
+            Some(Shortcut::Runs(_)) | None => 0,
+        };
+        self.table.bytes() + shortcut + self.marks.as_ref().map_or(0, SharedMarks::bytes)
     }
 
     /// Whether probing would be pointless.
     pub fn yields_nothing(&self) -> bool {
-        self.table.rows() == 0 && !self.emit.preserves(self.build.other())
+        self.table.rows() == 0 && !self.emit.preserves(self.probe_side())
     }
 
     /// The least and the greatest code in the table, read as signed; `None` if it has no keys.
@@ -151,96 +82,202 @@ impl Prober {
         self.table.lookup(keys).map(Hits::into_rows)
     }
 
-    /// Joins a batch of at most `batch_size` rows. If it expands beyond one output batch, returns
-    /// the work that remains: every step of it must be given to [`Self::expand`].
-    pub fn probe(&self, batch: RecordBatch, out: &mut Vec<RecordBatch>) -> Result<Option<Expansion>> {
-        let (rows, probe) = (batch.num_rows(), self.build.other());
-        let mut hits = self.table.lookup(&self.spec.key_columns(probe, &batch)?)?;
-        if self.table.has_runs() && (self.emit.pairs || self.residual.is_some()) {
-            return self.probe_runs(batch, hits, out);
+    /// Joins the first rows of a batch, as far as that gives one output batch.
+    pub fn probe(&self, whole: RecordBatch, out: &mut Vec<RecordBatch>) -> Result<Leftover> {
+        let all = whole.num_rows();
+        let batch = if all > self.batch_size { whole.slice(0, self.batch_size) } else { whole.clone() };
+        let (mut expansion, rows) = self.start(&batch, out)?;
+        if let Some(short) = expansion.take_if(|expansion| expansion.steps() == 1) {
+            self.expand(&short, 0, out)?;
         }
-        if let Some(residual) = &self.residual {
-            hits.retain(&residual.test(&self.sources(&batch, Pick::Rows(&hits.starts), hits.pick()))?);
+        Ok(Leftover { expansion, rows: (rows < all).then(|| whole.slice(rows, all - rows)) })
+    }
+
+    /// Returns the pairs to go through, and how many of the batch's rows they account for.
+    fn start(&self, batch: &RecordBatch, out: &mut Vec<RecordBatch>) -> Result<(Option<Expansion>, usize)> {
+        let rows = batch.num_rows();
+        let mut hits = self.table.lookup(&self.spec.keys.columns(self.probe_side(), batch)?)?;
+        let mut columns = batch.columns().to_vec();
+        if let Some(shortcut) = self.shortcut.as_ref().filter(|_| hits.len() > 0) {
+            match self.per_probe_row.evaluate(batch, || hits.mask(rows)) {
+                Ok((values, passed)) => {
+                    columns.extend(values);
+                    hits.retain_valid(passed.as_ref());
+                    return self.take_shortcut(shortcut, batch, columns, hits, out);
+                }
+                // The row that failed may meet no partner for which the value is needed.
+                Err(_) if self.pairwise.is_some() => {}
+                Err(error) => return Err(error),
+            }
         }
-        self.mark_runs(&hits.starts);
-        let Some(keep) = self.emit.keep[probe] else {
-            self.push_pairs(self.sources(&batch, Pick::Rows(&hits.starts), hits.pick()), out)?;
-            return Ok(None);
+        if self.table.has_runs() {
+            return Ok((Some(self.whole_runs(Route::Pairwise, columns, rows, hits)?), rows));
+        }
+        if let Some(residual) = &self.pairwise {
+            hits.retain(&self.test(residual, self.sources(&columns, Pick::Rows(&hits.starts), hits.pick()))?);
+        }
+        self.marks.iter().for_each(|marks| marks.set_all(&hits.starts));
+        self.push_hits(&columns, rows, hits, out).map(|()| (None, rows))
+    }
+
+    fn take_shortcut(
+        &self,
+        shortcut: &Shortcut,
+        batch: &RecordBatch,
+        columns: Vec<ArrayRef>,
+        mut hits: Hits,
+        out: &mut Vec<RecordBatch>,
+    ) -> Result<(Option<Expansion>, usize)> {
+        let mut rows = batch.num_rows();
+        let routes = match shortcut {
+            Shortcut::Runs(_) => {
+                return Ok((Some(self.whole_runs(Route::Shortcut(0), columns, rows, hits)?), rows));
+            }
+            Shortcut::Extremes(extremes) => {
+                extremes.probe(&columns, &mut hits)?;
+                return self.push_hits(&columns, rows, hits, out).map(|()| (None, rows));
+            }
+            Shortcut::Sorted(sorted, residual) => {
+                let one_is_enough = self.first_match_settles() && residual.is_none();
+                let budget = self.batch_size.saturating_mul(8);
+                let (candidates, cut) = sorted.find(&columns, hits, &self.table, one_is_enough, budget)?;
+                rows = cut.unwrap_or(rows);
+                vec![candidates]
+            }
+            Shortcut::Branches(branches) => {
+                let live = (hits.len() < rows).then(|| NullBuffer::new(hits.mask(rows)));
+                let find = |branch: &BranchIndex| branch.find(self.probe_side(), batch, live.as_ref());
+                match branches.iter().map(find).collect() {
+                    Ok(routes) => routes,
+                    // A later branch's key may fail on a row for which an earlier branch holds.
+                    Err(_) => {
+                        return Ok((Some(self.whole_runs(Route::Pairwise, columns, rows, hits)?), rows));
+                    }
+                }
+            }
         };
-        if self.emit.pairs && keep == Keep::Unmatched && hits.len() < rows {
+        let mut expansion = self.expansion(columns, rows);
+        for (number, mut candidates) in routes.into_iter().enumerate() {
+            if let Shortcut::Sorted(sorted, None) = shortcut
+                && !self.emit.pairs
+            {
+                sorted.cover(&candidates);
+                expansion.settle(candidates.drain(..).map(|candidate| candidate.row));
+            }
+            expansion.add(Route::Shortcut(number), candidates);
+        }
+        Ok((Some(expansion), rows))
+    }
+
+    /// Emits a batch whose rows have one partner at most.
+    fn push_hits(
+        &self,
+        batch: &[ArrayRef],
+        rows: usize,
+        hits: Hits,
+        out: &mut Vec<RecordBatch>,
+    ) -> Result<()> {
+        let probe = self.probe_side();
+        if self.pads_probe_rows() && hits.len() < rows {
             // Each probe row gives exactly one output row, so its columns pass through untouched.
             self.tally.matched[probe].fetch_add(hits.len(), Relaxed);
             let starts = hits.into_dense(rows);
             let present = NullBuffer::new(found(&starts));
-            self.push(
-                self.sources(&batch, Pick::Padded(&starts, &present), Pick::Range(0..rows as u32)),
+            return self.push(
+                self.sources(batch, Pick::Padded(&starts, &present), Pick::Range(0..rows as u32)),
                 out,
-            )?;
-        } else {
-            self.push_pairs(self.sources(&batch, Pick::Rows(&hits.starts), hits.pick()), out)?;
-            self.push_kept(probe, batch.columns(), 0, &found(&hits.into_dense(rows)), out)?;
+            );
         }
-        Ok(None)
+        self.push_pairs(self.sources(batch, Pick::Rows(&hits.starts), hits.pick()), out)?;
+        match self.emit.keep[probe] {
+            Some(_) => self.push_kept(probe, batch, 0, &found(&hits.into_dense(rows)), out),
+            None => Ok(()),
+        }
     }
 
-    fn probe_runs(
+    /// Pairs each hit with all rows of its key.
+    fn whole_runs(
         &self,
-        batch: RecordBatch,
+        route: Route,
+        columns: Vec<ArrayRef>,
+        rows: usize,
         mut hits: Hits,
-        out: &mut Vec<RecordBatch>,
-    ) -> Result<Option<Expansion>> {
-        let matched = self.emit.keep[self.build.other()].map(|_| Marks::new(batch.num_rows()));
-        let mut ends = self.table.run_ends(&hits.starts);
-        match (&self.residual, &matched) {
-            (None, _) => {
-                self.mark_runs(&hits.starts);
-                matched.iter().for_each(|matched| (0..hits.len()).for_each(|hit| matched.set(hits.row(hit))));
+    ) -> Result<Expansion> {
+        let mut expansion = self.expansion(columns, rows);
+        match self.residual(route) {
+            None => {
+                let unmarked = |marks: &SharedMarks| {
+                    let starts = hits.starts.iter().filter(|start| !marks.get(**start));
+                    starts.for_each(|start| marks.set_range(self.table.run(*start)));
+                };
+                self.marks.iter().for_each(unmarked);
+                expansion.settle((0..hits.len()).map(|hit| hits.row(hit)));
+                hits.retain(&BooleanBuffer::collect_bool(hits.len(), |_| self.emit.pairs));
             }
-            (Some(residual), Some(matched)) if self.first_match_settles() => {
-                let passed = residual.test(&self.sources(&batch, Pick::Rows(&hits.starts), hits.pick()))?;
-                for (hit, end) in ends.iter_mut().enumerate() {
-                    hits.starts[hit] += 1;
-                    if passed.value(hit) {
-                        matched.set(hits.row(hit));
-                        *end = hits.starts[hit];
-                    }
-                }
+            Some(residual) if self.first_match_settles() => {
+                let firsts = self.sources(&expansion.columns, Pick::Rows(&hits.starts), hits.pick());
+                let passed = self.test(residual, firsts)?;
+                expansion.settle(passed.set_indices().map(|hit| hits.row(hit)));
+                hits.retain(&!&passed);
+                let others = |Candidate { row, run }| Candidate { row, run: run.start + 1..run.end };
+                expansion.add(route, self.table.candidates(&hits).map(others));
+                return Ok(expansion);
             }
-            _ => {}
+            Some(_) => {}
         }
-        let expansion = Expansion::new(batch, &hits, &ends, matched, self.batch_size);
-        if expansion.steps() > 1 {
-            return Ok(Some(expansion));
-        }
-        self.expand(&expansion, 0, out)?;
-        Ok(None)
+        expansion.add(route, self.table.candidates(&hits));
+        Ok(expansion)
+    }
+
+    fn expansion(&self, columns: Vec<ArrayRef>, rows: usize) -> Expansion {
+        let matched = self.emit.keep[self.probe_side()].map(|_| Marks::new(rows));
+        Expansion::new(columns, rows, matched, self.batch_size, self.spec.ordered)
     }
 
     /// Runs one step. Whoever finishes the last one also emits the batch's unpaired rows.
     pub fn expand(&self, expansion: &Expansion, step: usize, out: &mut Vec<RecordBatch>) -> Result<()> {
-        let (batch, matched) = (&expansion.batch, expansion.matched.as_ref());
+        let (batch, matched) = (&expansion.columns[..], expansion.matched.as_ref());
+        let route = expansion.route(step);
+        let branch = match (&self.shortcut, route) {
+            (Some(Shortcut::Branches(branches)), Route::Shortcut(number)) => Some(&branches[number]),
+            _ => None,
+        };
         // A semi, anti or mark join needn't test a pair whose output row has matched already.
         let settled_rows = matched.filter(|_| self.first_match_settles());
-        let settled_runs = self.marks.as_ref().filter(|_| !self.emit.pairs && matched.is_none());
-        let pairs = expansion.pairs(step, |row, run| {
+        let settled_runs =
+            self.marks.as_ref().filter(|_| !self.emit.pairs && matched.is_none() && branch.is_none());
+        let mut pairs = expansion.pairs(step, |row, run| {
             settled_rows.is_some_and(|rows| rows.get(row)) || settled_runs.is_some_and(|marks| marks.all(run))
         });
-        let (build, probe) = pairs.picks();
-        match &self.residual {
-            None => self.push_pairs(self.sources(batch, build, probe), out)?,
-            Some(residual) => {
-                let passed: Pairs = pairs.filter(&residual.test(&self.sources(batch, build, probe))?);
-                self.marks.iter().for_each(|marks| passed.mark_build(marks));
-                matched.iter().for_each(|matched| passed.mark_probe(matched));
-                let (build, probe) = passed.picks();
-                self.push_pairs(self.sources(batch, build, probe), out)?;
-            }
+        if let Some(branch) = branch {
+            pairs = pairs.renumbered(&branch.rows);
         }
+        if let Some(residual) = self.residual(route) {
+            let (build, probe) = pairs.picks();
+            pairs = pairs.filter(&self.test(residual, self.sources(batch, build, probe))?);
+        }
+        // Whole runs that need no test were marked when they were found.
+        if self.residual(route).is_some()
+            || branch.is_some()
+            || matches!(self.shortcut, Some(Shortcut::Sorted(..)))
+        {
+            self.marks.iter().for_each(|marks| pairs.mark_build(marks));
+            matched.iter().for_each(|matched| pairs.mark_probe(matched));
+        }
+        if let Some(matched) = matched.filter(|_| self.spec.ordered && self.pads_probe_rows()) {
+            let done = expansion.rows_done_by(step);
+            self.tally.matched[self.probe_side()]
+                .fetch_add(matched.snapshot(done.clone()).count_set_bits(), Relaxed);
+            let (build, probe) = pairs.padded(done.filter(|row| !matched.get(*row)));
+            let present = NullBuffer::new(found(&build));
+            return self.push(self.sources(batch, Pick::Padded(&build, &present), Pick::Rows(&probe)), out);
+        }
+        let (build, probe) = pairs.picks();
+        self.push_pairs(self.sources(batch, build, probe), out)?;
         if expansion.finish_step()
             && let Some(matched) = matched
         {
-            let matched = matched.snapshot(0..batch.num_rows() as u32);
-            self.push_kept(self.build.other(), batch.columns(), 0, &matched, out)?;
+            self.push_kept(self.probe_side(), batch, 0, &matched.snapshot(0..expansion.rows as u32), out)?;
         }
         Ok(())
     }
@@ -248,12 +285,15 @@ impl Prober {
     /// Call once all probing has finished. Returns how many steps [`Self::scan`] takes.
     pub fn finish_probing(&self) -> usize {
         let Some(marks) = &self.marks else { return 0 };
-        self.private_marks.iter().for_each(|private| marks.merge(&private.lock()));
-        self.table
-            .aliases()
-            .iter()
-            .filter(|alias| marks.get(alias.first))
-            .for_each(|alias| marks.set(alias.row));
+        marks.merge();
+        match &self.shortcut {
+            Some(Shortcut::Extremes(extremes)) => extremes.mark(&self.table, marks),
+            Some(Shortcut::Sorted(sorted, _)) => sorted.mark(marks),
+            _ => {
+                let aliases = self.table.aliases().iter();
+                aliases.filter(|alias| marks.get(alias.first)).for_each(|alias| marks.set(alias.row));
+            }
+        }
         self.table.rows().div_ceil(self.batch_size)
     }
 
@@ -262,77 +302,36 @@ impl Prober {
         let Some(marks) = &self.marks else { return Ok(()) };
         let first = step * self.batch_size;
         let rows = first as u32..self.table.rows().min(first + self.batch_size) as u32;
-        let empty = RecordBatch::new_empty(Arc::clone(&self.spec.inputs[self.build.other()]));
+        let empty = RecordBatch::new_empty(Arc::clone(&self.spec.inputs[self.probe_side()]));
         self.push_kept(self.build, empty.columns(), rows.start, &marks.snapshot(rows), out)
+    }
+
+    fn residual(&self, route: Route) -> Option<&Residual> {
+        match (route, &self.shortcut) {
+            (Route::Shortcut(_), Some(Shortcut::Runs(residual) | Shortcut::Sorted(_, residual))) => {
+                residual.as_ref()
+            }
+            (Route::Shortcut(number), Some(Shortcut::Branches(branches))) => {
+                branches[number].residual.as_ref()
+            }
+            _ => self.pairwise.as_ref(),
+        }
+    }
+
+    fn test(&self, residual: &Residual, pairs: Sources) -> Result<BooleanBuffer> {
+        self.tally.pairs_tested.fetch_add(pairs.build.len(), Relaxed);
+        residual.test(&pairs)
+    }
+
+    fn probe_side(&self) -> Side {
+        self.build.other()
+    }
+
+    fn pads_probe_rows(&self) -> bool {
+        self.emit.pairs && self.emit.keep[self.probe_side()] == Some(Keep::Unmatched)
     }
 
     fn first_match_settles(&self) -> bool {
         !self.emit.pairs && self.marks.is_none()
-    }
-
-    fn mark_runs(&self, starts: &[u32]) {
-        let Some(marks) = &self.marks else { return };
-        if self.table.has_runs() {
-            let unmarked = starts.iter().filter(|start| !marks.get(**start));
-            unmarked.for_each(|start| marks.set_range(self.table.run(*start)));
-        } else if let Some(mut private) = self.private_marks_for_thread() {
-            private.set_alone(starts);
-        } else {
-            starts.iter().for_each(|start| marks.set(*start));
-        }
-    }
-
-    /// A thread tries the copy that it had last, which is still in its cache.
-    fn private_marks_for_thread(&self) -> Option<MutexGuard<'_, Marks>> {
-        thread_local!(static LAST: Cell<usize> = const { Cell::new(0) });
-        let copies = self.private_marks.len();
-        (0..copies)
-            .map(|i| (LAST.get() + i) % copies)
-            .find_map(|copy| self.private_marks[copy].try_lock().inspect(|_| LAST.set(copy)))
-    }
-
-    fn sources<'a>(&'a self, batch: &'a RecordBatch, build: Pick<'a>, probe: Pick<'a>) -> Sources<'a> {
-        Sources { table: &self.table, batch: batch.columns(), build, probe, mark: None }
-    }
-
-    /// Emits rows of `side`, from row `first` on, as its [`Keep`] says.
-    fn push_kept(
-        &self,
-        side: Side,
-        batch: &[ArrayRef],
-        first: u32,
-        matched: &BooleanBuffer,
-        out: &mut Vec<RecordBatch>,
-    ) -> Result<()> {
-        self.tally.matched[side].fetch_add(matched.count_set_bits(), Relaxed);
-        let kept = match self.emit.keep[side] {
-            Some(Keep::Matched) => matched.clone(),
-            Some(Keep::Unmatched) => !matched,
-            Some(Keep::Marked) => BooleanBuffer::new_set(matched.len()),
-            Some(Keep::Counted) | None => return Ok(()),
-        };
-        let rows: Vec<u32>;
-        let own = if kept.count_set_bits() == kept.len() {
-            Pick::Range(first..first + kept.len() as u32)
-        } else {
-            rows = positions(&kept).into_iter().map(|row| first + row).collect();
-            Pick::Rows(&rows)
-        };
-        let absent = Pick::Nulls(own.len());
-        let (build, probe) = if side == self.build { (own, absent) } else { (absent, own) };
-        self.push(Sources { table: &self.table, batch, build, probe, mark: Some(matched) }, out)
-    }
-
-    fn push_pairs(&self, pairs: Sources, out: &mut Vec<RecordBatch>) -> Result<()> {
-        if self.emit.pairs { self.push(pairs, out) } else { Ok(()) }
-    }
-
-    fn push(&self, rows: Sources, out: &mut Vec<RecordBatch>) -> Result<()> {
-        if rows.build.len() > 0 {
-            let options = RecordBatchOptions::new().with_row_count(Some(rows.build.len()));
-            let columns = rows.columns(&self.output)?;
-            out.push(RecordBatch::try_new_with_options(Arc::clone(&self.spec.schema), columns, &options)?);
-        }
-        Ok(())
     }
 }

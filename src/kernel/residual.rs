@@ -1,20 +1,20 @@
-//! The part of a join condition that isn't an equality.
+//! The part of a join's filter that is tested pair by pair.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::array::{Array, ArrayRef};
 use arrow::buffer::BooleanBuffer;
-use arrow::datatypes::SchemaRef;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::cast::as_boolean_array;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::expressions::{BinaryExpr, CastExpr, Column, Literal, NotExpr, lit};
-use datafusion::physical_plan::joins::utils::JoinFilter;
 
-use super::gather::Pick;
-use super::probe::{Source, Sources};
-use crate::columns::replace_columns;
+use super::gather::{Pick, batch_of};
+use super::output::{Source, Sources};
+use crate::join::replace_columns;
 
 /// A join filter bound to a build side.
 pub(super) struct Residual {
@@ -26,23 +26,19 @@ pub(super) struct Residual {
 }
 
 impl Residual {
-    pub fn try_new(filter: &JoinFilter, columns: Vec<Source>) -> Result<Self> {
-        let unusual = filter.expression().exists(|node| {
+    /// `columns` tells where to find each column of `schema`.
+    pub fn try_new(expr: PhysicalExprRef, schema: SchemaRef, columns: Vec<Source>) -> Result<Self> {
+        let unusual = expr.exists(|node| {
             let usual = node.is::<BinaryExpr>() || node.is::<CastExpr>() || node.is::<NotExpr>();
             Ok(!(usual || node.is::<Column>() || node.is::<Literal>()))
         })?;
-        let fields = filter.schema().fields();
+        let fields = schema.fields();
         let flat =
             fields.iter().all(|field| field.data_type().is_primitive() || field.data_type().is_string());
         let built: Vec<usize> =
             (0..columns.len()).filter(|i| matches!(columns[*i], Source::Build(_))).collect();
-        let build_schema = (flat && !unusual).then(|| filter.schema().project(&built)).transpose()?;
-        Ok(Self {
-            expr: Arc::clone(filter.expression()),
-            schema: Arc::clone(filter.schema()),
-            columns,
-            build_schema: build_schema.map(Arc::new),
-        })
+        let build_schema = (flat && !unusual).then(|| schema.project(&built)).transpose()?;
+        Ok(Self { expr, schema, columns, build_schema: build_schema.map(Arc::new) })
     }
 
     /// Which pairs satisfy the filter. One probe row against a run needs no copying: the run's
@@ -75,9 +71,12 @@ fn evaluate(
     columns: Vec<ArrayRef>,
     len: usize,
 ) -> Result<BooleanBuffer> {
-    let options = RecordBatchOptions::new().with_row_count(Some(len));
-    let batch = RecordBatch::try_new_with_options(Arc::clone(schema), columns, &options)?;
-    let verdicts = expr.evaluate(&batch)?.into_array(len)?;
+    true_rows(&expr.evaluate(&batch_of(schema, columns, len)?)?.into_array(len)?)
+}
+
+/// Which verdicts are true: neither false nor NULL.
+pub(super) fn true_rows(verdicts: &ArrayRef) -> Result<BooleanBuffer> {
+    let verdicts = cast(verdicts, &DataType::Boolean)?;
     let verdicts = as_boolean_array(&verdicts)?;
     Ok(match verdicts.nulls() {
         Some(known) => verdicts.values() & known.inner(),

@@ -5,17 +5,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::buffer::{BooleanBuffer, NullBuffer};
+use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::datatypes::DataType;
 use datafusion::common::{Result, internal_err};
 
 use super::bits::{found, positions};
 use super::column::{Arrangement, Column, assemble_flat};
+use super::expansion::Candidate;
 use super::gather::{Pick, gather_values};
 use super::index::{self, Alias, Coded, Index, Rows};
 use super::keys::{KeyEncoder, Keys};
 use super::parallel::{morsels, parallel};
-use super::{MORSEL_ROWS, NONE, Resources};
+use super::{NONE, Resources};
 
 /// Seeds to try. One fails if two keys share a 64-bit hash, or an estimate is off by half.
 const ATTEMPTS: u32 = 8;
@@ -41,10 +42,17 @@ pub(crate) struct Table {
     /// Where each row's run ends, unless all runs have one row.
     ends: Option<Vec<u32>>,
     aliases: Vec<Alias>,
+    /// Until the table is filled: the input row at each position, unless rows stay in input order.
+    /// The rows of a run may be put in any order.
+    pub(super) order: Option<ScalarBuffer<u32>>,
     columns: Vec<Column>,
 }
 
+/// The type of a column, and its chunk from each input batch.
+pub(super) type Chunks = (DataType, Vec<ArrayRef>);
+
 /// The probe rows that found their key, in order.
+#[derive(Clone)]
 pub(crate) struct Hits {
     /// `None` if all did.
     rows: Option<Vec<u32>>,
@@ -75,6 +83,20 @@ impl Hits {
         }
     }
 
+    /// Keeps the hits whose probe row is valid.
+    pub(super) fn retain_valid(&mut self, valid: Option<&NullBuffer>) {
+        if let Some(valid) = valid.filter(|valid| valid.null_count() > 0) {
+            self.retain(&BooleanBuffer::collect_bool(self.len(), |hit| {
+                valid.is_valid(self.row(hit) as usize)
+            }));
+        }
+    }
+
+    /// Which of `rows` probe rows are hits.
+    pub(super) fn mask(&self, rows: usize) -> BooleanBuffer {
+        found(&self.clone().into_dense(rows))
+    }
+
     fn drop_misses(&mut self) {
         if self.starts.iter().fold(false, |missed, start| missed | (*start == NONE)) {
             self.retain(&found(&self.starts));
@@ -95,45 +117,47 @@ impl Hits {
 }
 
 impl Table {
-    /// Builds a table of at most [`MAX_ROWS`](super::MAX_ROWS) rows, from
-    /// the keys of some batches and the chunks of each column to keep.
+    /// Indexes the keys of some batches, of at most [`MAX_ROWS`](super::MAX_ROWS) rows in all.
     pub async fn build(
         encoder: KeyEncoder,
         keys: Vec<Keys>,
-        columns: Vec<(DataType, Vec<ArrayRef>)>,
         duplicates: Duplicates,
         resources: Resources,
     ) -> Result<Self> {
-        let workers = resources.workers;
         let rows = keys.iter().map(Keys::len).sum();
         let hashed = keys.first().is_some_and(|keys| !keys.is_exact());
         for attempt in 0..ATTEMPTS {
             let seed = foldhash::quality::RandomState::default().hash_one(attempt);
-            let codes = code(&keys, seed, workers).await?;
+            let codes = code(&keys, seed, resources).await?;
             let Some((index, Rows { order, ends, aliases })) =
                 index::build(codes, duplicates, (seed, 1 << attempt), resources).await?
             else {
                 continue;
             };
-            let how = Arrangement { order, workers };
+            let how = Arrangement { order, resources };
             let stored = match hashed {
                 true => Some(assemble_keys(&keys, &how).await?),
                 false => None,
             };
             if let Some(stored) = &stored
-                && !all_equal(stored, ends.as_deref().map_or_else(|| aliases.clone(), neighbours), workers)
+                && !all_equal(stored, ends.as_deref().map_or_else(|| aliases.clone(), neighbours), resources)
                     .await?
             {
                 continue;
             }
-            drop(keys);
-            let mut assembled = Vec::new();
-            for (data_type, chunks) in columns {
-                assembled.push(Column::assemble(&data_type, chunks, &how).await?);
-            }
-            return Ok(Self { encoder, seed, rows, index, keys: stored, ends, aliases, columns: assembled });
+            let (order, columns) = (how.order, Vec::new());
+            return Ok(Self { encoder, seed, rows, index, keys: stored, ends, aliases, order, columns });
         }
         internal_err!("no hash seed separates the join keys")
+    }
+
+    /// Stores the columns to keep.
+    pub(super) async fn fill(&mut self, columns: Vec<Chunks>, resources: Resources) -> Result<()> {
+        let how = Arrangement { order: self.order.take(), resources };
+        for (data_type, chunks) in columns {
+            self.columns.push(Column::assemble(&data_type, chunks, &how).await?);
+        }
+        Ok(())
     }
 
     pub fn rows(&self) -> usize {
@@ -158,12 +182,20 @@ impl Table {
         start..self.ends.as_ref().map_or(start + 1, |ends| ends[start as usize])
     }
 
-    /// Where each of the runs that begin at `starts` ends.
-    pub(super) fn run_ends(&self, starts: &[u32]) -> Vec<u32> {
-        match &self.ends {
-            Some(ends) => gather_values(ends, starts),
-            None => starts.iter().map(|start| start + 1).collect(),
-        }
+    /// All runs in turn, unless each has one row.
+    pub(super) fn runs(&self) -> impl Iterator<Item = Range<u32>> {
+        let run = |start: u32| Some(start..*self.ends.as_ref()?.get(start as usize)?);
+        std::iter::successors(run(0), move |before| run(before.end))
+    }
+
+    /// Each hit with its whole run.
+    pub(super) fn candidates(&self, hits: &Hits) -> impl Iterator<Item = Candidate> {
+        let ends = match &self.ends {
+            Some(ends) => gather_values(ends, &hits.starts),
+            None => hits.starts.iter().map(|start| start + 1).collect(),
+        };
+        let runs = hits.starts.iter().zip(ends).map(|(start, end)| *start..end);
+        runs.enumerate().map(|(hit, run)| Candidate { row: hits.row(hit), run })
     }
 
     pub(super) fn column(&self, index: usize) -> &Column {
@@ -192,7 +224,7 @@ impl Table {
         if let [column] = columns
             && let Some(dictionary) = column.as_any_dictionary_opt()
             && (1..column.len() / 2).contains(&dictionary.values().len())
-            && !self.encoder.null_safe()
+            && !self.encoder.matches_nulls()
         {
             let values = dictionary.values();
             let by_value = self.lookup(std::slice::from_ref(values))?.into_dense(values.len());
@@ -236,7 +268,7 @@ impl Table {
     }
 }
 
-async fn code(keys: &[Keys], seed: u64, workers: usize) -> Result<Vec<Vec<Coded>>> {
+async fn code(keys: &[Keys], seed: u64, resources: Resources) -> Result<Vec<Vec<Coded>>> {
     let mut end = 0;
     let numbered = keys.iter().map(|keys| {
         end += keys.len();
@@ -247,8 +279,8 @@ async fn code(keys: &[Keys], seed: u64, workers: usize) -> Result<Vec<Vec<Coded>
         codes: keys.codes(seed),
         valid: keys.valid().cloned(),
     };
-    let morsels = morsels(numbered, |(_, keys)| keys.len());
-    parallel(workers, morsels, move |morsel| morsel.into_iter().map(code).collect()).await
+    let morsels = morsels(numbered.collect(), |(_, keys)| keys.len(), resources);
+    parallel(resources.workers, morsels, move |morsel| morsel.into_iter().map(code).collect()).await
 }
 
 async fn assemble_keys(keys: &[Keys], how: &Arrangement) -> Result<Keys> {
@@ -267,10 +299,11 @@ fn neighbours(ends: &[u32]) -> Vec<Alias> {
 }
 
 /// Whether rows that share a hash share their key. A probe can then check just the first of them.
-async fn all_equal(keys: &Keys, aliases: Vec<Alias>, workers: usize) -> Result<bool> {
-    let (keys, starts) = (keys.clone(), (0..aliases.len()).step_by(MORSEL_ROWS).collect());
-    let equal = parallel(workers, starts, move |start: usize| {
-        let aliases = &aliases[start..aliases.len().min(start + MORSEL_ROWS)];
+async fn all_equal(keys: &Keys, aliases: Vec<Alias>, resources: Resources) -> Result<bool> {
+    let morsel_rows = resources.morsel_rows(aliases.len());
+    let (keys, starts) = (keys.clone(), (0..aliases.len()).step_by(morsel_rows).collect());
+    let equal = parallel(resources.workers, starts, move |start: usize| {
+        let aliases = &aliases[start..aliases.len().min(start + morsel_rows)];
         let mut firsts: Vec<u32> = aliases.iter().map(|alias| alias.first).collect();
         keys.reject_unequal(&mut firsts, &keys, |i| aliases[i].row as usize);
         !firsts.contains(&NONE)

@@ -1,13 +1,12 @@
 //! Leaving the choice of strategy to run time.
 
-use std::sync::Arc;
-
 use datafusion::common::Result;
 
-use super::candidate::{Candidate, Plan, Session, physical_rule, replace_joins};
-use crate::adaptive::{AdaptiveJoinExec, Join};
+use super::candidate::replace_joins;
+use super::session::{Session, physical_rule};
+use crate::join::{Plan, PlannedStrategy};
 
-/// Replaces every remaining hash or sort-merge join with an [`AdaptiveJoinExec`], which remembers
+/// Replaces every remaining join with an [`AdaptiveJoinExec`](crate::AdaptiveJoinExec), which remembers
 /// what was planned but pays for no sort or shuffle until it has seen that it must.
 ///
 /// ```text
@@ -16,22 +15,16 @@ use crate::adaptive::{AdaptiveJoinExec, Join};
 ///   users                      users
 /// ```
 ///
-/// It declines for unbounded inputs, a sort-merge join of inputs that are already sorted, a join
-/// whose order saves a sort above it, and on a cluster. It runs last of our rules, and before
-/// `EnsureRequirements`: after that, parents rely on the stock join's order and partitioning.
+/// It declines for unbounded inputs, and on a cluster. It runs before `EnsureRequirements`: after
+/// that, parents rely on the stock join's order and partitioning.
 #[derive(Debug, Default)]
 pub struct PlanAdaptiveJoin;
 
 physical_rule!(PlanAdaptiveJoin, "plan_adaptive_join");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
-    if !session.plans_locally() || !session.config.adaptive {
+    if !session.plans_locally() {
         return Ok(plan);
     }
-    replace_joins(plan, session, &|candidate| Ok(Some(adaptive(candidate))))
-}
-
-pub(super) fn adaptive(mut candidate: Candidate) -> Plan {
-    candidate.fit_partitions();
-    Arc::new(AdaptiveJoinExec::from_join(Join::new(candidate.definition, candidate.policy)))
+    replace_joins(plan, session, |candidate| candidate.plan(PlannedStrategy::Adaptive).map(Some))
 }

@@ -1,14 +1,13 @@
 //! Broadcast by statistics.
 
-use std::sync::Arc;
-
 use datafusion::common::Result;
 
-use super::candidate::{Candidate, Plan, Session, physical_rule, replace_joins};
-use crate::adaptive::{BroadcastHashJoinExec, Join};
+use super::candidate::{Candidate, replace_joins};
+use super::session::{Session, physical_rule};
+use crate::join::{Limit, Plan, PlannedStrategy};
 use crate::side::{PerSide, Side};
 
-/// Plans a hash or sort-merge join as a broadcast when one side's estimate is at or below
+/// Plans a join as a broadcast when one side's estimate is at or below
 /// `skewjoin.broadcast_threshold`.
 ///
 /// ```text
@@ -28,23 +27,22 @@ fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
     if !session.plans_locally() {
         return Ok(plan);
     }
-    replace_joins(plan, session, &|candidate| {
+    replace_joins(plan, session, |candidate| {
         let side = candidate.small_side(PerSide::new(true, true));
-        Ok(side.map(|side| broadcast(candidate, side, session)))
+        side.map(|side| broadcast(candidate, side, session)).transpose()
     })
 }
 
 /// A join that starts as a broadcast of `side`.
-pub(super) fn broadcast(mut candidate: Candidate, side: Side, session: &Session) -> Plan {
-    let (policy, config) = (&mut candidate.policy, session.config);
-    policy.first = side;
-    if config.adaptive && !policy.forced {
-        let planned = config.broadcast_threshold.bytes().map(|bytes| bytes.min(config.broadcast_cap()));
-        policy.limits[side] = policy.limits[side].max(planned);
+pub(super) fn broadcast(mut candidate: Candidate, side: Side, session: &Session) -> Result<Plan> {
+    let (choice, config) = (&mut candidate.choice, session.config);
+    choice.first = side;
+    if config.adaptive && candidate.planning.fixing_hint().is_none() {
+        choice.limits[side] = choice.limits[side].max(Limit::planned(config));
     } else {
-        let cap = if candidate.definition.null_aware { usize::MAX } else { config.broadcast_cap() };
-        policy.limits = PerSide::with(side, Some(cap), None);
+        choice.limits = PerSide::with(side, Limit::cap(config), Limit::Never);
     }
-    candidate.fit_partitions();
-    Arc::new(BroadcastHashJoinExec::from_join(Join::new(candidate.definition, candidate.policy)))
+    let lanes = !session.options.execution.enable_file_stream_work_stealing
+        && candidate.definition.allows_lanes(side);
+    candidate.plan(if lanes { PlannedStrategy::Lanes } else { PlannedStrategy::Broadcast })
 }

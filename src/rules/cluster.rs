@@ -1,29 +1,24 @@
 //! Joins for a datafusion-distributed cluster.
 //!
-//! That engine cuts stages at hash repartitions, and broadcasts the left side of a `CollectLeft`
-//! join. So the coordinator plans stock joins, with our salting nodes beneath them, and every choice
-//! that tasks must agree on is made here, once.
+//! That engine cuts stages at hash repartitions, and broadcasts the left side of a stock
+//! `CollectLeft` join. Every choice that tasks must agree on is made here, once.
 
 use std::sync::Arc;
 
 use datafusion::common::{Result, plan_err};
-use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode, SortMergeJoinExec};
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use datafusion::physical_plan::ExecutionPlanProperties;
+use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, PartitionMode, SortMergeJoinExec};
 
-use super::candidate::{Candidate, Plan, Session};
-use super::resolve::Resolved;
-use crate::adaptive::{Algorithm, as_sort_merge};
-use crate::hints::JoinHint;
-use crate::kernel::Emit;
-use crate::salt::{SaltLayout, Salting, salted_join};
+use super::candidate::Candidate;
+use super::session::Session;
+use crate::driver::Shuffle;
+use crate::hints::{JoinHint, Resolved};
+use crate::join::{Algorithm, JoinDefinition, Limit, Plan, PlannedStrategy};
+use crate::operators::{NarrowExec, plan_shuffle};
+use crate::salt::{SaltLayout, Salting};
 use crate::side::{PerSide, Side};
 
 const SET_UP: &str = "set the session up with `with_skew_join_coordinator` (feature `distributed`)";
-
-/// Every task gets all of a broadcast side, so none can tell which of its rows matched anywhere.
-fn can_broadcast(join: &HashJoinExec, side: Side) -> bool {
-    Emit::of(*join.join_type()).keep[side].is_none()
-}
 
 /// Checks that a cluster can follow a hint.
 pub(super) fn admit(
@@ -32,11 +27,11 @@ pub(super) fn admit(
     hint: &JoinHint,
     session: &Session,
 ) -> Result<(), String> {
+    let join = &candidate.definition;
     match hint {
         _ if session.config.cluster_tasks.is_none() => Err(format!("on a cluster, {SET_UP}")),
-        JoinHint::Broadcast
-            if candidate.definition.null_aware || !can_broadcast(&candidate.definition, side) =>
-        {
+        // Every task gets all of a broadcast side, so none can tell which of its rows matched anywhere.
+        JoinHint::Broadcast if join.condition.can_shuffle() && !join.allows_lanes(side) => {
             Err("a cluster can't broadcast a side whose rows the join keeps".to_owned())
         }
         _ => Ok(()),
@@ -49,69 +44,87 @@ pub(super) fn plan_join(
     hints: &Resolved,
     session: &Session,
 ) -> Result<Plan> {
-    let join = &candidate.definition;
-    let sorted_input = join.children().iter().any(|child| child.output_ordering().is_some());
-    let Some(tasks) = session.config.cluster_tasks else {
-        // The engine's shuffle claims an order that it doesn't keep, and we can't ship the node
-        // that would withdraw the claim.
-        return match sorted_input && stock.is::<SortMergeJoinExec>() {
-            true => plan_err!("a sort-merge join of sorted inputs can lose rows on a cluster: {SET_UP}"),
-            false => Ok(stock),
-        };
-    };
-    let partitions = session.options.execution.target_partitions;
-    if join.null_aware || partitions == 1 {
+    let Some(tasks) = session.config.cluster_tasks else { return without_our_nodes(stock, candidate) };
+    let (join, partitions) = (&candidate.definition, candidate.planning.partitions);
+    let hint = hints.strategy.as_ref().map(|(hint, side, _)| (hint, *side));
+    if stock.is::<CrossJoinExec>() && hint.is_none() {
         return Ok(stock);
     }
-    let hint = hints.strategy.as_ref().map(|(hint, side, _)| (hint, *side));
+    if !join.condition.can_shuffle() || partitions == 1 {
+        // The engine is told to give such a join's stage a single task.
+        if let Some((JoinHint::Broadcast, side)) = hint {
+            return super::broadcast::broadcast(candidate, side, session);
+        }
+        return candidate.plan(PlannedStrategy::Adaptive);
+    }
     let build = match hint {
         Some((JoinHint::Broadcast, side)) => Some(side),
         Some(_) => None,
         None => cheap_to_broadcast(&candidate, hints.no_broadcast, tasks),
     };
-    match build {
-        Some(Side::Left) => {
-            return join.builder().with_partition_mode(PartitionMode::CollectLeft).build_exec();
-        }
-        Some(Side::Right) => return join.swap_inputs(PartitionMode::CollectLeft),
-        None => {}
+    if let Some(build) = build {
+        return candidate.surroundings.around(stock_broadcast(candidate.definition, build)?);
     }
 
-    let policy = &mut candidate.policy;
-    policy.algorithm =
-        if matches!(hint, Some((JoinHint::Merge, _))) { Algorithm::SortMerge } else { Algorithm::Hash };
+    if hint.is_none_or(|(hint, _)| !matches!(hint, JoinHint::Merge | JoinHint::ShuffleHash)) {
+        candidate.choice.otherwise = Algorithm::HASH;
+    }
+    let Candidate { definition: join, planning, choice, known, surroundings } = candidate;
     let mut layout = match Salting::ruled_out(session.config, partitions * tasks) {
         Some(salting) => SaltLayout::plain(salting),
-        None => SaltLayout::choose(join, policy.known.clone(), session.config, partitions * tasks)?,
+        None => SaltLayout::choose(&join, known, session.config, partitions * tasks)?,
     };
-    // A salting node hides its input's order, partitioning and size: DataFusion leaves out the shuffle of
-    // inputs that it knows to be tiny, which is wrong once their scans are spread over tasks.
-    let tiny = Side::BOTH
-        .iter()
-        .all(|side| policy.estimates[*side].size.is_some_and(|size| size.rows <= policy.batch_size));
+    // A salting node hides its input's partitioning and size. DataFusion takes files that are split
+    // by value for hash partitions, and leaves out the shuffle of inputs that it knows to be tiny.
+    let is_tiny =
+        |side: &Side| planning.estimates[*side].size.is_some_and(|size| size.rows <= planning.batch_size);
     layout.salting.has_column |=
-        sorted_input || tiny || session.options.optimizer.preserve_file_partitions > 0;
-    salted_join(join, layout, partitions, policy.batch_size, |join| match policy.algorithm {
-        Algorithm::Hash => Ok(Arc::new(join)),
-        Algorithm::SortMerge => as_sort_merge(&join),
-    })
+        Side::BOTH.iter().all(is_tiny) || session.options.optimizer.preserve_file_partitions > 0;
+    surroundings.around(plan_shuffle(Shuffle { join, algorithm: choice.otherwise, planning, layout })?.0)
+}
+
+fn stock_broadcast(mut join: JoinDefinition, build: Side) -> Result<Plan> {
+    // DataFusion's join takes this side's constants to survive padding, and its order to survive
+    // among probe rows that tie. A cast to the same schema hides both.
+    let input = &join.inputs[build];
+    if input.output_ordering().is_some() || !input.equivalence_properties().eq_group().is_empty() {
+        join.inputs[build] = Arc::new(NarrowExec::new(Arc::clone(input), input.schema()));
+    }
+    let plan = join.to_stock()?;
+    match plan.downcast_ref::<HashJoinExec>().filter(|_| build == Side::Right) {
+        Some(join) => join.swap_inputs(PartitionMode::CollectLeft),
+        None => Ok(plan),
+    }
+}
+
+/// For workers that can't decode our operators.
+fn without_our_nodes(stock: Plan, Candidate { definition: join, .. }: Candidate) -> Result<Plan> {
+    let sorted_input = Side::BOTH.iter().any(|side| join.inputs[*side].output_ordering().is_some());
+    if sorted_input && stock.is::<SortMergeJoinExec>() {
+        // The engine's shuffle claims an order that it doesn't keep.
+        return plan_err!("a sort-merge join of sorted inputs can lose rows on a cluster: {SET_UP}");
+    }
+    if join.three_valued {
+        return plan_err!("to use the value of IN (SELECT ...) on a cluster, {SET_UP}");
+    }
+    match JoinDefinition::of_stock(&stock)?.filter(|join| join.condition.is_null_aware()) {
+        Some(not_in) => not_in.to_stock(),
+        None => Ok(stock),
+    }
 }
 
 /// A side that is small, and moves fewer bytes to all tasks than shuffling both sides would.
 fn cheap_to_broadcast(candidate: &Candidate, forbidden: PerSide<bool>, tasks: usize) -> Option<Side> {
-    let policy = &candidate.policy;
-    let bytes = policy.estimates.map(|estimate| estimate.size.map(|size| size.bytes));
+    let (config, estimates) = (&candidate.planning.config, candidate.planning.estimates);
+    let bytes = estimates.map(|estimate| estimate.size.map(|size| size.bytes));
     let is_cheap = |side: &Side| {
-        let planned =
-            policy.config.broadcast_threshold.bytes().map(|bytes| bytes.min(policy.config.broadcast_cap()));
-        let measured = policy.config.cluster_switch_limit().filter(|_| policy.estimates[*side].exact);
-        let small = bytes[*side].zip(planned.max(measured)).is_some_and(|(bytes, limit)| bytes <= limit);
+        let measured = if estimates[*side].exact { Limit::observed_on_cluster(config) } else { Limit::Never };
+        let limit = Limit::planned(config).max(measured);
         let shuffled =
             bytes.left.zip(bytes.right).map_or(usize::MAX, |(left, right)| left.saturating_add(right));
-        small && bytes[*side].is_some_and(|bytes| bytes.saturating_mul(tasks) <= shuffled)
+        bytes[*side].is_some_and(|bytes| limit.admits(bytes) && bytes.saturating_mul(tasks) <= shuffled)
     };
-    let allowed = Side::BOTH
-        .into_iter()
-        .filter(|side| !forbidden[*side] && can_broadcast(&candidate.definition, *side));
+    let allowed =
+        Side::BOTH.into_iter().filter(|side| !forbidden[*side] && candidate.definition.allows_lanes(*side));
     allowed.filter(is_cheap).min_by_key(|side| bytes[*side])
 }

@@ -7,7 +7,7 @@ use datafusion::common::{ColumnStatistics, Result};
 use datafusion::physical_plan::operator_statistics::StatisticsRegistry;
 use datafusion::physical_plan::{ExecutionPlan, StatisticsArgs, StatisticsContext};
 
-use crate::adaptive::Estimate;
+use crate::join::Estimate;
 use crate::size::Size;
 
 /// The bytes of a string, list or the like, where the statistics don't tell.

@@ -8,17 +8,15 @@ use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::expressions::{CastExpr, Column};
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
-use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 
-use super::adaptive::adaptive;
 use super::broadcast::broadcast;
-use super::candidate::{Candidate, Plan, Session, hash_float_keys, physical_rule};
-use super::hint_notes::HintNotesExec;
-use super::resolve::{Resolved, Wish, resolve};
-use super::{cluster, nested_loop};
-use crate::adaptive::{Algorithm, Estimate, can_sort_merge};
-use crate::hints::{JoinHint, Marker, Message};
+use super::candidate::Candidate;
+use super::cluster;
+use super::session::{Session, physical_rule};
+use crate::hints::{JoinHint, Marker, Message, Resolved, Wish, resolve};
+use crate::join::{Algorithm, Estimate, Hinted, JoinDefinition, Limit, Plan, PlannedStrategy};
+use crate::operators::HintNotesExec;
 use crate::salt::{KeyProfile, KnownKeys};
 use crate::side::{PerSide, Side};
 
@@ -95,9 +93,7 @@ fn take_markers(plan: &Plan, mut keys: Vec<Option<String>>, found: &mut Vec<Foun
 }
 
 fn visit(plan: Plan, session: &Session, notes: &mut Notes) -> Result<Plan> {
-    let on = plan.downcast_ref::<HashJoinExec>().map(HashJoinExec::on);
-    let on = on.or(plan.downcast_ref::<SortMergeJoinExec>().map(SortMergeJoinExec::on));
-    if on.is_none() && !plan.is::<NestedLoopJoinExec>() && !plan.is::<CrossJoinExec>() {
+    let Some(join) = JoinDefinition::of_stock(&plan)? else {
         if let Some(markers) = Marker::of_exec(plan.as_ref()) {
             for marker in markers {
                 match &marker.message {
@@ -111,13 +107,12 @@ fn visit(plan: Plan, session: &Session, notes: &mut Notes) -> Result<Plan> {
         let children = plan.children().into_iter().map(|child| visit(Arc::clone(child), session, notes));
         let children = children.collect::<Result<_>>()?;
         return replace_children_if_necessary(plan, children);
-    }
+    };
     let mut found = PerSide::<Vec<Found>>::default();
     let mut children = Vec::new();
     for (side, child) in Side::BOTH.into_iter().zip(plan.children()) {
-        let keys =
-            on.unwrap_or_default().iter().map(|(left, right)| column_name(PerSide::new(left, right)[side]));
-        children.push(visit(take_markers(child, keys.collect(), &mut found[side])?, session, notes)?);
+        let keys = join.condition.key_exprs(side).iter().map(column_name).collect();
+        children.push(visit(take_markers(child, keys, &mut found[side])?, session, notes)?);
     }
     plan_join(replace_children_if_necessary(plan, children)?, found, session, notes)
 }
@@ -134,40 +129,46 @@ fn plan_join(plan: Plan, found: PerSide<Vec<Found>>, session: &Session, notes: &
                 (Message::Ignored(why), _) => notes.add(&marker.text, Some(why)),
                 (Message::Hint(hint, known), _) => {
                     let ignored =
-                        admit(&plan, candidate.as_mut(), (side, keys), hint, known.as_deref(), session).err();
+                        admit(candidate.as_mut(), (side, keys), hint, known.as_deref(), session).err();
                     wishes.push(Wish { side, hint: hint.clone(), text: marker.text.clone(), ignored });
                 }
-                (Message::Keys(known), Some(candidate)) if candidate.policy.known[side].rows() == 0 => {
-                    candidate.policy.known[side] = profile(known, candidate, side, keys).unwrap_or_default();
+                (Message::Keys(known), Some(candidate)) if candidate.known[side].rows() == 0 => {
+                    candidate.known[side] = profile(known, candidate, side, keys).unwrap_or_default();
                 }
                 (Message::Measured(size), Some(candidate)) => {
-                    candidate.policy.estimates[side] = Estimate { size: *size, exact: true }
+                    candidate.planning.estimates[side] = Estimate { size: *size, exact: true }
                 }
                 _ => {}
             }
         }
     }
-    // `join_selection` has put the smaller side of a nested loop on the left.
     let resolved =
-        resolve(&mut wishes, candidate.as_ref().map_or(Side::Left, |candidate| candidate.policy.first));
+        resolve(&mut wishes, candidate.as_ref().map_or(Side::Left, |candidate| candidate.choice.first));
     wishes.iter().for_each(|wish| notes.add(&wish.text, wish.ignored.as_deref()));
-    match (candidate, &resolved.strategy) {
-        (Some(candidate), Some((JoinHint::ShuffleReplicateNl, ..))) => {
-            nested_loop::from_equi_join(&candidate.definition)
+    let Some(mut candidate) = candidate else { return Ok(plan) };
+    candidate.planning.hint = match &resolved.strategy {
+        Some((.., text)) => Some(Hinted::Fixed(text.clone())),
+        None => (resolved.no_broadcast.left || resolved.no_broadcast.right).then_some(Hinted::NoBroadcast),
+    };
+    match resolved.strategy {
+        Some((JoinHint::Merge, ..)) => candidate.choice.otherwise = Algorithm::SortMerge,
+        Some((JoinHint::ShuffleHash, side, _)) => {
+            candidate.choice.otherwise = Algorithm::Hash { build: Some(side) }
         }
-        (Some(candidate), _) if session.is_cluster() => {
-            cluster::plan_join(hash_float_keys(plan, session)?, candidate, &resolved, session)
+        Some((JoinHint::ShuffleReplicateNl, ..)) => {
+            let inputs = candidate.definition.input_schemas();
+            candidate.definition.condition.demote_keys(&inputs, |_| true)?;
         }
-        (Some(candidate), _) => Ok(follow(candidate, resolved, session).unwrap_or(plan)),
-        (None, Some((JoinHint::Broadcast, Side::Right, _))) => nested_loop::swap(plan),
-        (None, None) if resolved.no_broadcast == PerSide::new(true, false) => nested_loop::swap(plan),
-        (None, _) => Ok(plan),
+        _ => {}
+    }
+    match session.is_cluster() {
+        true => cluster::plan_join(plan, candidate, &resolved, session),
+        false => Ok(follow(candidate, &resolved, session)?.unwrap_or(plan)),
     }
 }
 
 /// Checks that the join can follow a hint, and notes the keys that the hint declares.
 fn admit(
-    plan: &Plan,
     candidate: Option<&mut Candidate>,
     (side, keys): (Side, &[Option<String>]),
     hint: &JoinHint,
@@ -175,31 +176,22 @@ fn admit(
     session: &Session,
 ) -> Result<(), String> {
     let require = |holds: bool, otherwise: &str| if holds { Ok(()) } else { Err(otherwise.to_owned()) };
-    let Some(candidate) = candidate else {
-        require(keys.is_empty(), "this join is left to DataFusion's own operator")?;
-        let inner =
-            plan.downcast_ref::<NestedLoopJoinExec>().is_none_or(|join| *join.join_type() == JoinType::Inner);
-        return match hint {
-            JoinHint::Broadcast | JoinHint::NoBroadcast => Ok(()),
-            JoinHint::ShuffleReplicateNl => require(inner, "it applies to inner joins only"),
-            _ => Err("the join has no equality".to_owned()),
-        };
-    };
+    let candidate = candidate.ok_or("a join of an unbounded input is left to DataFusion")?;
     if session.is_cluster() {
         cluster::admit(candidate, side, hint, session)?;
     }
-    require(!candidate.definition.null_aware || *hint == JoinHint::Broadcast, "NOT IN can't be shuffled")?;
+    let condition = &candidate.definition.condition;
     match hint {
+        JoinHint::Broadcast | JoinHint::NoBroadcast => Ok(()),
         JoinHint::ShuffleReplicateNl => {
-            require(*candidate.definition.join_type() == JoinType::Inner, "it applies to inner joins only")
+            require(candidate.definition.join_type == JoinType::Inner, "it applies to inner joins only")
         }
-        JoinHint::Merge => {
-            require(can_sort_merge(&candidate.definition), "DataFusion can't merge keys of this type")
-        }
+        _ if condition.keys.is_empty() => Err("the join has no equality".to_owned()),
+        _ if condition.is_null_aware() => Err("NOT IN can't be shuffled".to_owned()),
         JoinHint::Skew { columns, .. } if !columns.is_empty() => {
             positions(columns, keys)?;
-            if let Some(known) = known.filter(|_| candidate.policy.known[side].rows() == 0) {
-                candidate.policy.known[side] = profile(known, candidate, side, keys)?;
+            if let Some(known) = known.filter(|_| candidate.known[side].rows() == 0) {
+                candidate.known[side] = profile(known, candidate, side, keys)?;
             }
             Ok(())
         }
@@ -226,8 +218,7 @@ fn profile(
     keys: &[Option<String>],
 ) -> Result<KeyProfile, String> {
     let (join, positions) = (&candidate.definition, positions(&known.columns, keys)?);
-    let schema = PerSide::new(join.left(), join.right())[side].schema();
-    let types = join.on().iter().map(|(left, right)| PerSide::new(left, right)[side].data_type(&schema));
+    let types = join.condition.keys.iter().map(|key| key.exprs[side].data_type(&join.inputs[side].schema()));
     let arranged = types
         .collect::<Result<Vec<_>>>()
         .and_then(|types| known.profile.arranged(positions.into_iter().zip(types)));
@@ -235,30 +226,21 @@ fn profile(
 }
 
 /// `None` leaves the join to the rules that follow.
-fn follow(mut candidate: Candidate, resolved: Resolved, session: &Session) -> Option<Plan> {
-    let policy = &mut candidate.policy;
-    if let Some((hint, side, text)) = resolved.strategy {
-        policy.hint = Some(text);
-        match hint {
-            JoinHint::Broadcast => {
-                policy.forced = true;
-                return Some(broadcast(candidate, side, session));
+fn follow(mut candidate: Candidate, resolved: &Resolved, session: &Session) -> Result<Option<Plan>> {
+    match resolved.strategy {
+        Some((JoinHint::Broadcast, side, _)) => return broadcast(candidate, side, session).map(Some),
+        Some(_) => candidate.choice.limits = PerSide::new(Limit::Never, Limit::Never),
+        None if candidate.planning.hint.is_some() => {
+            for side in Side::BOTH.into_iter().filter(|side| resolved.no_broadcast[*side]) {
+                (candidate.choice.limits[side], candidate.choice.first) = (Limit::Never, side.other());
             }
-            JoinHint::Merge => policy.algorithm = Algorithm::SortMerge,
-            JoinHint::ShuffleHash => (policy.algorithm, policy.shuffle_build) = (Algorithm::Hash, Some(side)),
-            _ => {}
+            if let Some(side) = candidate.small_side(resolved.no_broadcast.map(|forbidden| !forbidden)) {
+                return broadcast(candidate, side, session).map(Some);
+            }
         }
-        policy.limits = PerSide::new(None, None);
-        return Some(adaptive(candidate));
+        // Only declared keys came with the markers, and only a join that shuffles has a use for them.
+        None if candidate.small_side(PerSide::new(true, true)).is_some() => return Ok(None),
+        None => {}
     }
-    for side in Side::BOTH.into_iter().filter(|side| resolved.no_broadcast[*side]) {
-        policy.limits[side] = None;
-        policy.first = side.other();
-        policy.hint = Some(JoinHint::NoBroadcast.to_string());
-    }
-    let hinted = policy.hint.is_some();
-    match candidate.small_side(resolved.no_broadcast.map(|forbidden| !forbidden)) {
-        Some(side) => hinted.then(|| broadcast(candidate, side, session)),
-        None => (hinted || candidate.policy.must_shuffle()).then(|| adaptive(candidate)),
-    }
+    candidate.plan(PlannedStrategy::Adaptive).map(Some)
 }

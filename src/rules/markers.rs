@@ -15,7 +15,7 @@ use datafusion::logical_expr::{Expr, Extension, Filter, LogicalPlan, UserDefined
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use crate::config::SkewJoinConfig;
-use crate::hints::{Marker, Message};
+use crate::hints::{Declarations, Marker, Message};
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 struct MarkerNode {
@@ -71,16 +71,16 @@ fn as_node(plan: &LogicalPlan) -> Option<&MarkerNode> {
 }
 
 /// Looking is much cheaper than rewriting, and most queries have no hints.
-fn contains(plan: &LogicalPlan, wanted: impl Fn(&LogicalPlan) -> bool) -> Result<bool> {
+pub(super) fn contains(plan: &LogicalPlan, wanted: impl Fn(&LogicalPlan) -> bool) -> Result<bool> {
     let stop_if_wanted = |node: &LogicalPlan| {
         Ok(if wanted(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     };
     Ok(plan.apply_with_subqueries(stop_if_wanted)? == TreeNodeRecursion::Stop)
 }
 
-/// The first rule of each pass.
-#[derive(Debug)]
-pub(crate) struct RaiseMarkers;
+/// Makes each hint a node that other rules leave in place. It must be the first logical rule.
+#[derive(Debug, Default)]
+pub struct RaiseMarkers;
 
 impl OptimizerRule for RaiseMarkers {
     fn name(&self) -> &str {
@@ -106,10 +106,10 @@ impl OptimizerRule for RaiseMarkers {
     }
 }
 
-/// The last rule of each pass. It also marks the scans of tables that have declared hot keys;
-/// those markers are dropped again, not raised.
-#[derive(Debug)]
-pub(crate) struct LowerMarkers;
+/// Undoes [`RaiseMarkers`], and so must be the last logical rule. It also marks the scans of tables
+/// that have declared hot keys; those markers are dropped again, not raised.
+#[derive(Debug, Default)]
+pub struct LowerMarkers;
 
 impl OptimizerRule for LowerMarkers {
     fn name(&self) -> &str {
@@ -118,9 +118,9 @@ impl OptimizerRule for LowerMarkers {
 
     fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
         let options = config.options();
-        let settings = SkewJoinConfig::of(&options);
-        let declaring = settings.enabled
-            && !settings.declared.is_empty()
+        let declared = options.extensions.get::<Declarations>().map_or(&[][..], |declared| &declared.0);
+        let declaring = SkewJoinConfig::of(&options).enabled
+            && !declared.is_empty()
             && contains(&plan, |node| matches!(node, LogicalPlan::Join(_)))?;
         if !declaring && !contains(&plan, |node| as_node(node).is_some())? {
             return Ok(Transformed::no(plan));
@@ -137,12 +137,10 @@ impl OptimizerRule for LowerMarkers {
                 .table_name
                 .clone()
                 .resolve(&options.catalog.default_catalog, &options.catalog.default_schema);
-            let mut declarations = settings.declared.iter().filter(|declared| declared.table == table);
-            declarations.try_fold(Transformed::no(plan), |plan, declared| {
-                let text = format!("hot keys of {}", declared.keys.columns.join(", "));
-                Marker::new(Message::Keys(Arc::clone(&declared.keys)), text)
-                    .attach(plan.data)
-                    .map(Transformed::yes)
+            let mut declarations = declared.iter().filter(|(declared, _)| *declared == table);
+            declarations.try_fold(Transformed::no(plan), |plan, (_, keys)| {
+                let text = format!("hot keys of {}", keys.columns.join(", "));
+                Marker::new(Message::Keys(Arc::clone(keys)), text).attach(plan.data).map(Transformed::yes)
             })
         })
     }

@@ -3,12 +3,14 @@
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 
-use super::candidate::{Plan, Session, physical_rule};
-use crate::adaptive::{AdaptiveJoinExec, shuffle_join};
+use super::session::{Session, physical_rule};
+use crate::driver::Shuffle;
+use crate::join::{Plan, PlannedStrategy, Planning};
+use crate::operators::{Join, plan_shuffle};
 use crate::salt::{SaltLayout, Salting};
 
 /// Plans the salted shuffle at once, for a join that must shuffle and whose hot keys are known from
-/// a hint or a declaration. Its inputs then stream, where an [`AdaptiveJoinExec`] would hold them
+/// a hint or a declaration. Its inputs then stream, where an [`AdaptiveJoinExec`](crate::AdaptiveJoinExec) would hold them
 /// back to look for hot keys.
 ///
 /// ```text
@@ -26,21 +28,22 @@ physical_rule!(SplitSkewedJoin, "split_skewed_join");
 
 fn rewrite(plan: Plan, _: &Session) -> Result<Plan> {
     let split = |plan: Plan| {
-        let Some(join) = plan.downcast_ref::<AdaptiveJoinExec>().map(|exec| &exec.join) else {
+        let Some(join @ Join { strategy: PlannedStrategy::Shuffle(algorithm), .. }) = Join::of(plan.as_ref())
+        else {
             return Ok(Transformed::no(plan));
         };
-        let policy = &join.policy;
-        let known = policy.known.left.rows() + policy.known.right.rows() > 0;
-        if !known || !policy.must_shuffle() || Salting::ruled_out(&policy.config, policy.partitions).is_some()
+        let Planning { config, partitions, .. } = join.planning.as_ref();
+        if join.known.left.rows() + join.known.right.rows() == 0
+            || Salting::ruled_out(config, *partitions).is_some()
         {
             return Ok(Transformed::no(plan));
         }
-        let layout =
-            SaltLayout::choose(&join.definition, policy.known.clone(), &policy.config, policy.partitions)?;
-        match layout.salting.has_column {
-            true => shuffle_join(&join.definition, policy, layout).map(Transformed::yes),
-            false => Ok(Transformed::no(plan)),
+        let layout = SaltLayout::choose(&join.definition, join.known.clone(), config, *partitions)?;
+        if !layout.salting.has_column {
+            return Ok(Transformed::no(plan));
         }
+        let (planning, join) = (Planning::clone(&join.planning), join.definition.clone());
+        Ok(Transformed::yes(plan_shuffle(Shuffle { join, algorithm: *algorithm, planning, layout })?.0))
     };
     plan.transform_up(split).data()
 }

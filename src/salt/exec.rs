@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt32Type};
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{DataFusionError, NullEquality, Result};
+use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext, TryEmitter, async_try_stream};
 use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExprRef};
 use datafusion::physical_expr_common::utils::evaluate_expressions_to_arrays;
@@ -36,7 +36,7 @@ pub type SaltExec = SaltingExec<step::Spread>;
 pub type ReplicateExec = SaltingExec<step::Replicate>;
 
 /// What tells the two salting nodes apart.
-pub mod step {
+mod step {
     pub(super) mod sealed {
         pub trait Step: std::fmt::Debug + Send + Sync + 'static {
             const NAME: &'static str;
@@ -44,11 +44,9 @@ pub mod step {
         }
     }
 
-    /// See [`SaltExec`](super::SaltExec).
     #[derive(Debug)]
     pub struct Spread;
 
-    /// See [`ReplicateExec`](super::ReplicateExec).
     #[derive(Debug)]
     pub struct Replicate;
 
@@ -206,16 +204,13 @@ impl Task {
     ) -> Result<()> {
         let layout = &self.layout;
         let types = keys.iter().map(|key| key.data_type(&self.schema)).collect::<Result<Vec<_>>>()?;
-        let nulls =
-            if layout.null_safe { NullEquality::NullEqualsNull } else { NullEquality::NullEqualsNothing };
-        let encoder = KeyEncoder::try_new(&types, nulls)?;
+        let encoder = KeyEncoder::new(types.into_iter().zip(layout.null_safe.iter().copied()));
         let hot_keys = (!layout.grids.is_empty()).then(|| encoder.encode(&layout.keys)).transpose()?;
         let hot_keys = Table::build(
             encoder,
             hot_keys.into_iter().collect(),
-            Vec::new(),
             Duplicates::Aliases,
-            Resources { workers: 1, spare_bytes: usize::MAX },
+            Resources { workers: 1, spare_bytes: usize::MAX, batch_size: usize::MAX },
         )
         .await?;
         let originals = |grid: &Grid| {
@@ -235,7 +230,8 @@ impl Task {
                 *turn = if *turn + 1 == originals.len() { 0 } else { *turn + 1 };
             }
             if layout.salting.report.spreads_nulls {
-                let valid = keys.iter().fold(None, |valid: Option<NullBuffer>, key| {
+                let strict = keys.iter().zip(&layout.null_safe).filter(|(_, null_safe)| !**null_safe);
+                let valid = strict.fold(None, |valid: Option<NullBuffer>, (key, _)| {
                     NullBuffer::union(valid.as_ref(), key.logical_nulls().as_ref())
                 });
                 for row in valid.map(|valid| !valid.inner()).iter().flat_map(|nulls| nulls.set_indices()) {

@@ -5,16 +5,15 @@
 
 use arrow::array::{Array, ArrayRef};
 use arrow::compute::interleave;
-use arrow::datatypes::DataType;
-use datafusion::common::{NullEquality, Result};
-use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::common::Result;
 use foldhash::{HashMap, HashMapExt};
 use serde::{Deserialize, Serialize};
 
 use super::place::Placer;
+use super::plan::shuffled_types;
 use super::profile::{KeyProfile, identities};
 use crate::config::SkewJoinConfig;
-use crate::kernel::Emit;
+use crate::join::{JoinDefinition, Planning};
 use crate::report::SaltingReport;
 use crate::side::{PerSide, Side};
 
@@ -87,6 +86,13 @@ impl Salting {
         }
     }
 
+    /// The same for a join that would have to hold its inputs back to find the keys.
+    pub fn ruled_out_while_running(planning: &Planning) -> Option<Self> {
+        let is_fixed = !planning.config.adaptive && planning.hint.is_none();
+        Self::ruled_out(&planning.config, planning.partitions)
+            .or_else(|| is_fixed.then(|| Self::none("skewjoin.adaptive is off")))
+    }
+
     /// Whether rows with equal keys in one partition always have equal salts, so that the join
     /// needn't compare them.
     pub fn is_implied_on(&self, partitions: usize) -> bool {
@@ -101,7 +107,8 @@ pub(crate) struct SaltLayout {
     #[serde(skip)]
     pub keys: Vec<ArrayRef>,
     pub(super) grids: Vec<Grid>,
-    pub(super) null_safe: bool,
+    /// For each key, whether two NULLs match.
+    pub(super) null_safe: Vec<bool>,
     pub salting: Salting,
 }
 
@@ -156,18 +163,17 @@ impl SaltLayout {
 
     /// Lays out a shuffle into `partitions`. The profiles' columns must be the join's keys.
     pub fn choose(
-        join: &HashJoinExec,
+        join: &JoinDefinition,
         profiles: PerSide<KeyProfile>,
         config: &SkewJoinConfig,
         partitions: usize,
     ) -> Result<Self> {
-        let types = join.on().iter().map(|(left, _)| left.data_type(&join.left().schema()));
-        let types: Vec<DataType> = types.collect::<Result<_>>()?;
+        let types = shuffled_types(join)?;
         let profiles =
             PerSide::try_from_fn(|side| profiles[side].arranged(types.iter().cloned().enumerate()))?;
-        let (emit, residual) = (Emit::of(*join.join_type()), join.filter().is_some());
-        let null_safe = join.null_equality() == NullEquality::NullEqualsNull;
-        let (keys, rare_rows) = merge(&profiles, null_safe, emit.pairs || residual)?;
+        let (emit, residual) = (join.emit(), join.condition.filter.is_some());
+        let null_safe = join.condition.null_safety();
+        let (keys, rare_rows) = merge(&profiles, &null_safe, emit.pairs || residual)?;
         let size = profiles.left.size + profiles.right.size;
         let totals = Totals {
             input: size.rows.max(1) as f64,
@@ -188,9 +194,7 @@ impl SaltLayout {
                 && large
                 && config.skew_factor.is_none_or(|factor| median + share > factor * median)
         };
-        let nulls = PerSide::from_fn(|side| {
-            if null_safe { 0.0 } else { profiles[side].null_share().min(1.0) * profiles[side].rows() as f64 }
-        });
+        let nulls = PerSide::from_fn(|side| profiles[side].null_rows(&null_safe));
         let null_key =
             Key { example: (Side::Left, 0), rows: nulls, reliable: PerSide::new(true, true), pairs: 0.0 };
         let mut report = SaltingReport { spreads_nulls: is_hot(&null_key), ..Default::default() };
@@ -226,7 +230,7 @@ impl SaltLayout {
             return Ok(Self::plain(Salting::none(report.unsplit.unwrap_or("no key is hot".to_owned()))));
         }
 
-        let mut placer = Placer::new(types, partitions);
+        let mut placer = Placer::new(partitions);
         placer.add_cold(&values(&profiles, cold.iter())?, cold.iter().map(|key| totals.load(key, WHOLE)))?;
         split.sort_by(|(a, a_lines), (b, b_lines)| {
             totals.load(b, *b_lines).total_cmp(&totals.load(a, *a_lines))
@@ -249,9 +253,9 @@ impl SaltLayout {
 
 /// The keys that can match and that either profile repeats; and the rows of all others that can
 /// match, which are too many to weigh one by one and spread evenly anyway.
-fn merge(profiles: &PerSide<KeyProfile>, null_safe: bool, pairs: bool) -> Result<(Vec<Key>, f64)> {
+fn merge(profiles: &PerSide<KeyProfile>, null_safe: &[bool], pairs: bool) -> Result<(Vec<Key>, f64)> {
     let identities = PerSide::try_from_fn(|side| identities(&profiles[side].keys))?;
-    let can_match = |side: Side, index: usize| null_safe || !profiles[side].has_null(index);
+    let can_match = |side: Side, index: usize| !profiles[side].has_null(index, null_safe);
     let mut keys: Vec<Key> = Vec::new();
     let mut positions = HashMap::new();
     for side in Side::BOTH {

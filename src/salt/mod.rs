@@ -11,9 +11,9 @@ mod plan;
 mod profile;
 mod sketch;
 
-pub use exec::{ReplicateExec, SaltExec, SaltingExec, step};
+pub use exec::{ReplicateExec, SaltExec, SaltingExec};
 pub(crate) use layout::{SaltLayout, Salting, is_copy};
 pub(crate) use plan::salted_join;
 pub use profile::KeyProfile;
-pub(crate) use profile::{DeclaredKeys, KnownKeys};
-pub(crate) use sketch::{KeySketch, sample, value_type};
+pub(crate) use profile::KnownKeys;
+pub(crate) use sketch::{KeySketch, sample};

@@ -1,31 +1,41 @@
 //! Choosing salts so that each cell lands on the partition that it is meant for.
 //!
-//! Left to chance, 16 cells on 16 partitions leave the fullest with about three. The hash of a
-//! repartition is known, so we try salts until one leads where we want.
+//! Left to chance, 16 cells on 16 partitions leave the fullest with about three. So we put salts
+//! to DataFusion's own partitioner until one leads where we want.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, UInt32Array};
-use arrow::compute::{cast, take};
-use arrow::datatypes::DataType;
+use arrow::array::{ArrayRef, AsArray, UInt32Array};
+use arrow::compute::take;
+use arrow::datatypes::UInt32Type;
 use datafusion::common::Result;
-use datafusion::common::hash_utils::create_hashes;
-use datafusion::physical_plan::repartition::REPARTITION_RANDOM_STATE;
+use datafusion::physical_plan::metrics::Time;
+use datafusion::physical_plan::repartition::BatchPartitioner;
 
 use super::layout::{COLD, Grid, NULL_SALTS, copy_bit};
+use super::sketch::as_batch;
+use crate::join::column;
 use crate::side::{PerSide, Side};
 
 /// The partition to which a hash repartition on these columns sends each row.
 pub(super) fn partitions_of(columns: &[ArrayRef], partitions: usize) -> Result<Vec<usize>> {
-    let mut hashes = vec![0; columns[0].len()];
-    create_hashes(columns, REPARTITION_RANDOM_STATE.random_state(), &mut hashes)?;
-    Ok(hashes.into_iter().map(|hash| (hash % partitions as u64) as usize).collect())
+    let numbers = Arc::new(UInt32Array::from_iter_values(0..columns[0].len() as u32));
+    let batch = as_batch([columns, &[numbers]].concat())?;
+    let keys = (0..columns.len()).map(|index| column(batch.schema_ref(), index)).collect();
+    let mut places = vec![0; batch.num_rows()];
+    BatchPartitioner::new_hash_partitioner(keys, partitions, Time::new())?.partition(
+        batch,
+        |partition, rows| {
+            let numbers = rows.column(columns.len()).as_primitive::<UInt32Type>().values();
+            numbers.iter().for_each(|row| places[*row as usize] = partition);
+            Ok(())
+        },
+    )?;
+    Ok(places)
 }
 
 /// Fills the least loaded partitions first.
 pub(super) struct Placer {
-    /// The key types as the repartition sees them, dictionaries included.
-    types: Vec<DataType>,
     loads: Vec<f64>,
     /// Salts are tried in order and never reused, so a salt names one cell.
     next_salt: u32,
@@ -33,8 +43,8 @@ pub(super) struct Placer {
 }
 
 impl Placer {
-    pub fn new(types: Vec<DataType>, partitions: usize) -> Self {
-        Self { types, loads: vec![0.0; partitions], next_salt: COLD + 4, exact: true }
+    pub fn new(partitions: usize) -> Self {
+        Self { loads: vec![0.0; partitions], next_salt: COLD + 4, exact: true }
     }
 
     /// Whether every cell is where it was meant to be.
@@ -75,9 +85,8 @@ impl Placer {
         };
         let tries = partitions.max(64) * 4;
         let repeat = UInt32Array::from_value(0, tries);
-        let repeated =
-            |(key, to): (&ArrayRef, &DataType)| Ok(take(&cast(&key.slice(row, 1), to)?, &repeat, None)?);
-        let key: Vec<ArrayRef> = keys.iter().zip(&self.types).map(repeated).collect::<Result<_>>()?;
+        let key =
+            keys.iter().map(|key| take(&key.slice(row, 1), &repeat, None)).collect::<Result<Vec<_>, _>>()?;
         let mut salts = vec![COLD; cells];
         for _ in 0..64 {
             if !salts.contains(&COLD) || self.next_salt >= NULL_SALTS / 2 {

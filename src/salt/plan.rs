@@ -2,20 +2,25 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use datafusion::common::Result;
 use datafusion::logical_expr::Operator;
-use datafusion::physical_expr::expressions::{BinaryExpr, Column, is_not_null, lit};
+use datafusion::physical_expr::expressions::{BinaryExpr, Column, cast, is_not_null, lit};
 use datafusion::physical_expr::{Partitioning, PhysicalExprRef, conjunction};
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::filter::FilterExecBuilder;
-use datafusion::physical_plan::joins::utils::build_join_schema;
-use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder, PartitionMode};
 use datafusion::physical_plan::repartition::RepartitionExec;
 
 use super::exec::{ReplicateExec, SaltExec, salt_name};
 use super::layout::{SaltLayout, copy_bit};
-use crate::kernel::Emit;
+use crate::join::{JoinDefinition, Key, Nulls, Plan, value_type};
 use crate::side::{PerSide, Side};
+
+/// The type in which each key is shuffled. It is plain, and one for both sides: equal values of
+/// different encodings needn't hash alike.
+pub(super) fn shuffled_types(join: &JoinDefinition) -> Result<Vec<DataType>> {
+    let inputs = join.input_schemas();
+    join.condition.keys.iter().map(|key| Ok(value_type(&key.types(&inputs)?.left).clone())).collect()
+}
 
 /// Plans `join` as a shuffle into `partitions`. `operator` makes the node that joins the shuffled
 /// inputs, from its definition.
@@ -28,57 +33,47 @@ use crate::side::{PerSide, Side};
 ///         SaltExec
 /// ```
 pub(crate) fn salted_join(
-    join: &HashJoinExec,
+    join: &JoinDefinition,
     layout: SaltLayout,
     partitions: usize,
     batch_size: usize,
-    operator: impl FnOnce(HashJoinExec) -> Result<Arc<dyn ExecutionPlan>>,
-) -> Result<Arc<dyn ExecutionPlan>> {
-    let layout = Arc::new(layout);
-    let salted = layout.salting.has_column;
-    let children = PerSide::new(join.left(), join.right());
-    let widths = children.map(|child| child.schema().fields().len());
-    let (left, right): (Vec<_>, Vec<_>) = join.on().iter().cloned().unzip();
-    let mut keys = PerSide::new(left, right);
-    let inputs = PerSide::try_from_fn(|side| -> Result<Arc<dyn ExecutionPlan>> {
-        let mut input = Arc::clone(children[side]);
-        if salted {
-            input = Arc::new(SaltExec::new(input, side, keys[side].clone(), Arc::clone(&layout)));
-            if layout.copies(side) {
-                input = Arc::new(ReplicateExec::new(input, side, Vec::new(), Arc::clone(&layout)));
-            }
-            keys[side].push(Arc::new(Column::new(salt_name(side), widths[side])));
-        }
-        Ok(Arc::new(RepartitionExec::try_new(input, Partitioning::Hash(keys[side].clone(), partitions))?))
-    })?;
-
-    // Where each column of the original join, and each salt, is in the salted one.
-    let (_, columns) = build_join_schema(&inputs.left.schema(), &inputs.right.schema(), join.join_type());
-    let is_salt =
-        |i: &usize| Side::of(columns[*i].side).is_some_and(|side| columns[*i].index == widths[side]);
-    let (salts, original): (Vec<usize>, Vec<usize>) = (0..columns.len()).partition(is_salt);
-    let mut projection =
-        join.projection.as_ref().map_or(original.clone(), |kept| kept.iter().map(|i| original[*i]).collect());
-    let width = projection.len();
-
-    let emit = Emit::of(*join.join_type());
-    let padded_twice: Vec<Side> =
-        Side::BOTH.into_iter().filter(|side| emit.preserves(*side) && layout.copies(*side)).collect();
-    if !padded_twice.is_empty() {
-        projection.extend(salts);
+    operator: impl FnOnce(JoinDefinition) -> Result<Plan>,
+) -> Result<Plan> {
+    let (layout, schemas) = (Arc::new(layout), join.input_schemas());
+    let mut keys = join.condition.keys.clone();
+    for (key, shuffled_type) in keys.iter_mut().zip(shuffled_types(join)?) {
+        key.exprs = PerSide::try_from_fn(|side| {
+            cast(key.exprs[side].clone(), &schemas[side], shuffled_type.clone())
+        })?;
     }
-    let definition = HashJoinExecBuilder::new(
-        inputs.left,
-        inputs.right,
-        keys.left.into_iter().zip(keys.right).collect(),
-        *join.join_type(),
-    )
-    .with_filter(join.filter().cloned())
-    .with_null_equality(join.null_equality())
-    .with_partition_mode(PartitionMode::Partitioned)
-    .with_projection(Some(projection))
-    .build()?;
-    let joined = operator(definition)?;
+    let salt_index = PerSide::from_fn(|side| schemas[side].fields().len());
+    let salted = layout.salting.has_column;
+    if salted {
+        let exprs = PerSide::from_fn(|side| Arc::new(Column::new(salt_name(side), salt_index[side])) as _);
+        keys.push(Key { exprs, nulls: Nulls::MatchNothing });
+    }
+    let inputs = PerSide::try_from_fn(|side| -> Result<Plan> {
+        let mut input = Arc::clone(&join.inputs[side]);
+        if salted {
+            input = Arc::new(SaltExec::new(input, side, join.condition.key_exprs(side), Arc::clone(&layout)));
+        }
+        if layout.copies(side) {
+            input = Arc::new(ReplicateExec::new(input, side, Vec::new(), Arc::clone(&layout)));
+        }
+        let keys = keys.iter().map(|key| Arc::clone(&key.exprs[side])).collect();
+        Ok(Arc::new(RepartitionExec::try_new(input, Partitioning::Hash(keys, partitions))?))
+    })?;
+    let mut shuffled = join.with_wider_inputs(inputs);
+    shuffled.condition.keys = keys;
+
+    let padded_twice: Vec<Side> =
+        Side::BOTH.into_iter().filter(|side| join.emit().preserves(*side) && layout.copies(*side)).collect();
+    let width = join.columns().len();
+    if !padded_twice.is_empty() {
+        shuffled
+            .select(&[join.columns(), Side::BOTH.map(|side| Some((side, salt_index[side]))).into()].concat());
+    }
+    let joined = operator(shuffled)?;
     if padded_twice.is_empty() {
         return Ok(joined);
     }

@@ -1,16 +1,14 @@
 //! How often each key occurs.
 
-use std::sync::Arc;
-
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
-use datafusion::common::{NullEquality, ResolvedTableReference, Result, ScalarValue, plan_err};
+use datafusion::common::{Result, ScalarValue, plan_err};
 use foldhash::{HashMap, HashMapExt};
 
 use super::place::partitions_of;
-use super::sketch::value_type;
+use crate::join::value_type;
 use crate::kernel::{KeyEncoder, take_rows};
 use crate::report::HotKey;
 use crate::size::Size;
@@ -36,13 +34,6 @@ pub struct KeyProfile {
 pub(crate) struct KnownKeys {
     pub columns: Vec<String>,
     pub profile: KeyProfile,
-}
-
-/// What a user has said, or had sampled, about a table.
-#[derive(Debug, Clone)]
-pub(crate) struct DeclaredKeys {
-    pub table: ResolvedTableReference,
-    pub keys: Arc<KnownKeys>,
 }
 
 impl KeyProfile {
@@ -115,21 +106,28 @@ impl KeyProfile {
         self.counts.partition_point(|count| self.is_exact() || *count > self.scale * 1.5)
     }
 
-    pub(super) fn has_null(&self, key: usize) -> bool {
-        self.keys.iter().any(|column| column.is_null(key) || column.data_type().is_null())
+    /// Whether a key has a NULL in a column that isn't among the `null_safe` ones.
+    pub(super) fn has_null(&self, key: usize, null_safe: &[bool]) -> bool {
+        let mut strict = self.keys.iter().enumerate().filter(|(i, _)| null_safe.get(*i) != Some(&true));
+        strict.any(|(_, column)| column.is_null(key) || column.data_type().is_null())
+    }
+
+    /// The estimated rows of such keys.
+    pub(super) fn null_rows(&self, null_safe: &[bool]) -> f64 {
+        let nulls = self.counts.iter().enumerate().filter(|(key, _)| self.has_null(*key, null_safe));
+        nulls.fold(0.0, |total, (_, count)| total + count).min(self.size.rows as f64)
     }
 
     /// The share of rows with a NULL in some key column.
     pub fn null_share(&self) -> f64 {
-        let nulls = self.counts.iter().enumerate().filter(|(key, _)| self.has_null(*key));
-        nulls.fold(0.0, |total, (_, count)| total + count) / self.size.rows.max(1) as f64
+        self.null_rows(&[]) / self.size.rows.max(1) as f64
     }
 
     /// Up to `count` of the most frequent keys without NULLs, leaving out those that the sample
     /// can't tell from the rest.
     pub fn heaviest(&self, count: usize) -> Vec<HotKey> {
         let keys = (0..self.counts.len()).take_while(|key| self.is_reliable(*key));
-        keys.filter(|key| !self.has_null(*key)).take(count).map(|key| self.describe(key)).collect()
+        keys.filter(|key| !self.has_null(*key, &[])).take(count).map(|key| self.describe(key)).collect()
     }
 
     pub(super) fn describe(&self, key: usize) -> HotKey {
@@ -173,8 +171,9 @@ pub(super) fn identities(columns: &[ArrayRef]) -> Result<Vec<u64>> {
     if columns.is_empty() {
         return Ok(Vec::new());
     }
-    let types: Vec<DataType> = columns.iter().map(|column| column.data_type().clone()).collect();
-    Ok(KeyEncoder::try_new(&types, NullEquality::NullEqualsNull)?.encode(columns)?.hashes(0))
+    Ok(KeyEncoder::new(columns.iter().map(|column| (column.data_type().clone(), true)))
+        .encode(columns)?
+        .hashes(0))
 }
 
 fn literal(column: &ArrayRef, row: usize) -> String {

@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::compute::{cast, concat_batches};
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::datatypes::{Field, Schema};
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::{StreamExt, TryStreamExt};
 
 use super::KeyProfile;
-use crate::kernel::{own_strings, take_rows};
+use crate::join::value_type;
+use crate::kernel::take_rows;
 use crate::size::Size;
+use crate::spill::{own_buffers, size_alone};
 
 /// The sample is halved when it passes either bound. At 32,768 rows, a key with a tenth of one
 /// partition's rows is seen 50 times even among 64 partitions.
@@ -64,9 +66,9 @@ impl KeySketch {
 
     /// Copies the rows out, so that the sample keeps no batch or dictionary alive.
     fn keep(&mut self, keys: &RecordBatch, rows: &[u32]) -> Result<()> {
-        let own = |column: &ArrayRef| Ok(own_strings(&cast(column, value_type(column.data_type()))?));
+        let own = |column: &ArrayRef| own_buffers(&cast(column, value_type(column.data_type()))?);
         let kept = as_batch(take_rows(keys, rows)?.columns().iter().map(own).collect::<Result<_>>()?)?;
-        self.sampled += Size::of(&kept);
+        self.sampled += size_alone(&kept);
         self.sample.push(kept);
         Ok(())
     }
@@ -80,14 +82,6 @@ impl KeySketch {
             0 => Ok(KeyProfile::default()),
             _ => KeyProfile::of_sample(&self.all()?, self.seen),
         }
-    }
-}
-
-/// The type without its dictionary encoding.
-pub(crate) fn value_type(data_type: &DataType) -> &DataType {
-    match data_type {
-        DataType::Dictionary(_, values) => value_type(values),
-        other => other,
     }
 }
 
@@ -110,7 +104,7 @@ pub(crate) async fn sample(
         .try_flatten_unordered(at_once);
     let mut sketch = KeySketch::default();
     while let Some(batch) = batches.try_next().await? {
-        sketch.add(batch.columns(), Size::of(&batch))?;
+        sketch.add(batch.columns(), size_alone(&batch))?;
     }
     sketch.profile()
 }

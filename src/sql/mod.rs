@@ -1,8 +1,10 @@
-//! SQL as Spark users write it: hints, Spark's settings, and `USING` with a merged key.
+//! SQL as Spark users write it: hints, Spark's settings, `USING` with a merged key, and `IN` of rows.
 
 mod attach;
 mod hint_parser;
+mod row_in;
 mod settings;
+mod syntax;
 mod table_hints;
 mod using;
 
@@ -18,7 +20,7 @@ use datafusion::sql::sqlparser::dialect::dialect_from_str;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::Tokenizer;
 
-pub(crate) use table_hints::TableHints;
+pub use table_hints::TableHints;
 
 use crate::config::SkewJoinConfig;
 
@@ -37,16 +39,13 @@ pub(crate) async fn sql_with_hints(ctx: &SessionContext, sql: &str) -> Result<Da
         return command.run(ctx).await;
     }
     let mut statement = state.sql_to_statement(sql, name)?;
-    let mut merges_keys = false;
     if config.enabled {
         // The planners that these add serve this statement alone: `state` is a copy.
-        merges_keys = using::resolve(&mut statement, &mut state).await?;
+        rewrite(&mut statement, &mut row_in::RowIn)?;
+        using::resolve(&mut statement, &mut state).await?;
         attach::attach_hints(&mut statement, &tokens, &mut state)?;
     }
     let mut plan = state.statement_to_plan(statement).await?;
-    if merges_keys {
-        plan = using::protect_correlated_keys(plan)?;
-    }
     if let LogicalPlan::Ddl(DdlStatement::CreateView(view)) = &mut plan {
         view.definition = Some(sql.trim().to_owned());
     }

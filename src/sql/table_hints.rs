@@ -12,7 +12,7 @@ use crate::hints::Marker;
 
 /// Plans a table that has hints, and marks it with them.
 #[derive(Debug)]
-pub(crate) struct TableHints;
+pub struct TableHints;
 
 impl RelationPlanner for TableHints {
     fn plan_relation(

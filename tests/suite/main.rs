@@ -13,6 +13,7 @@ mod neighbours;
 mod not_in;
 #[cfg(feature = "cli")]
 mod object_store;
+mod plans;
 mod property;
 mod reports;
 mod salting;

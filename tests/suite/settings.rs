@@ -89,7 +89,7 @@ async fn sparks_settings_steer_the_join() {
         ),
         (
             format!("{off}; SET spark.sql.adaptive.enabled = false; {SORT_MERGE}"),
-            ("SortMergeJoinExec", Strategy::SortMerge, None),
+            ("AdaptiveJoinExec", Strategy::SortMerge, Some(0)),
         ),
         (skew("enabled = false"), shuffled(0)),
         (skew("skewedPartitionFactor = 5"), shuffled(1)),

@@ -8,10 +8,10 @@ use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
 use shuttle::sync::Mutex as BoardMutex;
 
-#[path = "../../src/adaptive/share.rs"]
-mod share;
+#[path = "../../src/driver/board.rs"]
+mod board;
 
-use share::{Board, Round, Work};
+use board::{Board, Round, Work};
 
 type Failure = &'static str;
 

@@ -210,18 +210,6 @@ async fn explain_shows_the_plan_and_analyze_the_outcome() {
 }
 
 #[tokio::test]
-async fn joins_whose_order_saves_a_sort_are_left_to_stock() {
-    let ctx = session(TABLES).await;
-    let probe_order = "SELECT value FROM tiny JOIN range(5000) ON k = value ORDER BY value";
-    let ran = run_checked(&ctx, probe_order).await;
-    assert_eq!(ran.join().operator, "HashJoinExec");
-    assert!(!ran.text().contains("SortExec"));
-    execute(&ctx, SORT_MERGE).await;
-    let both_sorted = run_checked(&ctx, "WITH s AS (SELECT k FROM dims ORDER BY k NULLS FIRST LIMIT 900) SELECT count(*) FROM s a JOIN s b ON a.k = b.k").await;
-    assert_eq!(both_sorted.join().operator, "SortMergeJoinExec");
-}
-
-#[tokio::test]
 async fn a_dictionary_column_may_have_more_values_than_its_keys_can_number() {
     let ctx = session("SET datafusion.execution.batch_size = 1").await;
     let chunks = (0..3).map(|chunk| format!("SELECT i AS k, arrow_cast('v' || i, 'Dictionary(Int8, Utf8)') AS d FROM range({0}00, {0}99) t(i)", chunk + 1));
@@ -295,7 +283,7 @@ async fn a_key_that_fills_the_probe_batches_joins_like_any_other() {
 }
 
 #[tokio::test]
-async fn float_keys_are_never_merged() {
+async fn the_two_zeros_of_a_float_key_are_merged_as_one() {
     let table = "CREATE TABLE t AS SELECT i AS id, (CASE WHEN i % 2 = 0 THEN '-0.0' ELSE '0.0' END)::DOUBLE AS x, \
                  i % 3 AS y FROM range(1200) t(i)";
     let join = "count(*) FROM t a JOIN t b ON a.x = b.x AND a.y = b.y WHERE a.id % 2 = 0";
@@ -305,7 +293,7 @@ async fn float_keys_are_never_merged() {
         let ctx = session(&format!("{SORT_MERGE}; {NO_BROADCAST}; SET skewjoin.{setting}; {table}")).await;
         let ran = run(&ctx, &format!("SELECT {hint} {join}")).await;
         assert_eq!(ran.ordered(), ["240000"]);
-        assert_eq!(ran.join().strategy, Some(Strategy::ShuffledHash));
+        assert_eq!(ran.join().strategy, Some(Strategy::SortMerge));
     }
 }
 

@@ -51,7 +51,7 @@ pub struct Session {
     /// Rows in a batch
     #[arg(short, long, global = true)]
     pub batch_size: Option<NonZeroUsize>,
-    /// The size of the memory pool, such as 10g [default: no limit]
+    /// The size of the memory pool, such as 10g [default: three quarters of the machine's or container's memory]
     #[arg(short, long, global = true, value_parser = size)]
     pub memory_limit: Option<usize>,
     /// greedy or fair
@@ -152,4 +152,10 @@ pub struct Skew {
 
 fn size(text: &str) -> Result<usize, String> {
     datafusion_skewjoin::parse_bytes(text).ok_or("expected a size such as 512m, 10g or 1048576".to_owned())
+}
+
+impl Shell {
+    pub fn is_interactive(&self) -> bool {
+        self.input.file.is_empty() && self.input.commands.is_empty()
+    }
 }

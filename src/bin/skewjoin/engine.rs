@@ -25,7 +25,7 @@ use datafusion_cli::object_storage::instrumented::InstrumentedObjectStoreRegistr
 use datafusion_cli::pool_type::PoolType;
 use datafusion_cli::print_format::PrintFormat;
 use datafusion_cli::print_options::{MaxRows, PrintOptions};
-use datafusion_skewjoin::{SkewJoinConfig, SkewJoinContext, SkewJoinExt};
+use datafusion_skewjoin::{MachineMemory, SkewJoinConfig, SkewJoinContext, SkewJoinExt};
 use object_store::ObjectStore;
 use url::Url;
 
@@ -50,7 +50,8 @@ impl Engine {
         let stores =
             Arc::new(InstrumentedObjectStoreRegistry::new().with_profile_mode(args.object_store_profiling));
         let mut runtime = RuntimeEnvBuilder::new().with_object_store_registry(Arc::clone(&stores) as _);
-        if let Some(limit) = args.memory_limit {
+        if let Some(limit) = args.memory_limit.or(MachineMemory::Detected.bytes().map(|bytes| bytes / 4 * 3))
+        {
             runtime = runtime.with_memory_pool(match args.mem_pool_type {
                 PoolType::Fair => tracked(FairSpillPool::new(limit), args.top_memory_consumers),
                 PoolType::Greedy => tracked(GreedyMemoryPool::new(limit), args.top_memory_consumers),

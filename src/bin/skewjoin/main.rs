@@ -11,6 +11,7 @@ mod explain;
 mod repl;
 mod same_rows;
 mod script;
+mod signals;
 mod skew;
 
 use std::io::Write;
@@ -32,7 +33,10 @@ async fn main() -> ExitCode {
         .format(|out, record| writeln!(out, "{}: {}", record.level(), record.args()))
         .parse_default_env()
         .init();
-    run(Args::parse()).await.unwrap_or_else(|error| {
+    let args = Args::parse();
+    let is_interactive = args.command.is_none() && args.shell.is_interactive();
+    let outcome = if is_interactive { run(args).await } else { signals::until_stopped(run(args)).await };
+    outcome.unwrap_or_else(|error| {
         eprintln!("Error: {}", error.strip_backtrace());
         ExitCode::FAILURE
     })
@@ -58,7 +62,7 @@ async fn shell(engine: Engine, shell: Shell) -> Result<ExitCode> {
     if !shell.quiet {
         println!("skewjoin v{} on DataFusion v{}", env!("CARGO_PKG_VERSION"), datafusion::DATAFUSION_VERSION);
     }
-    let interactive = shell.input.file.is_empty() && shell.input.commands.is_empty();
+    let interactive = shell.is_interactive();
     let mut input = shell.input;
     if interactive {
         let default =

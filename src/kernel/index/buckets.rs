@@ -5,8 +5,8 @@ use std::hash::BuildHasher;
 use foldhash::quality::FixedState;
 
 use super::{Layout, partition_shift};
-use crate::kernel::NONE;
 use crate::kernel::cpu::{CACHED_BYTES, PREFETCH_ROWS, Simd, prefetch};
+use crate::kernel::{NONE, Resources};
 
 const SLOTS: usize = 5;
 
@@ -55,10 +55,10 @@ pub(super) struct BucketLayout {
 
 impl BucketLayout {
     /// Three codes a bucket, or half that while the table fits the cache: fewer overflow.
-    pub fn new(distinct: usize, spare_bytes: usize, mixer: Mixer) -> Self {
-        let roomy = (distinct * 2 / 3).min(CACHED_BYTES.min(spare_bytes) / size_of::<Bucket>());
+    pub fn new(distinct: usize, resources: Resources, mixer: Mixer) -> Self {
+        let roomy = (distinct * 2 / 3).min(CACHED_BYTES.min(resources.spare_bytes) / size_of::<Bucket>());
         let wanted = (distinct / 3 + 1).max(roomy);
-        let shift = partition_shift::<Bucket>(wanted);
+        let shift = partition_shift::<Bucket>(wanted, resources);
         let buckets = if wanted <= 1 << shift { wanted } else { wanted.next_multiple_of(1 << shift) };
         Self { mixer, buckets: buckets as u32, shift }
     }
@@ -199,7 +199,11 @@ mod tests {
 
     /// Fills a one-partition table, and returns it with the number of buckets that overflowed.
     fn filled(simd: Simd, codes: &[u64], seed: u64) -> (Buckets, usize) {
-        let layout = BucketLayout::new(codes.len(), usize::MAX, Mixer::new(seed));
+        let layout = BucketLayout::new(
+            codes.len(),
+            Resources { workers: 1, spare_bytes: usize::MAX, batch_size: 8192 },
+            Mixer::new(seed),
+        );
         let mut buckets = vec![BucketLayout::EMPTY; layout.cells()];
         assert!(buckets.len() <= 1 << layout.shift);
         for (row, code) in codes.iter().enumerate() {

@@ -49,15 +49,16 @@ pub(crate) async fn build(
     morsels: Vec<Vec<Coded>>,
     duplicates: Duplicates,
     (seed, slack): (u64, usize),
-    Resources { workers, spare_bytes }: Resources,
+    resources: Resources,
 ) -> Result<Option<(Index, Rows)>> {
+    let Resources { workers, spare_bytes, .. } = resources;
     let mixer = Mixer::new(seed);
     let surveys = parallel(workers, morsels.clone(), move |morsel| Survey::of(&morsel, mixer)).await?;
     let survey = surveys.into_iter().fold(Survey::EMPTY, Survey::merge);
     let (range, distinct) = (survey.range(), survey.distinct());
     let index =
         |cells, bits| Index::new(cells, (survey.rows > 0).then_some([survey.least, survey.greatest]), bits);
-    if let Some(layout) = DenseLayout::try_new(range, distinct, spare_bytes) {
+    if let Some(layout) = DenseLayout::try_new(range, distinct, resources) {
         let total: usize = morsels.iter().flatten().map(|batch| batch.codes.len()).sum();
         let Some((cells, rows)) = fill(layout, morsels, duplicates, workers).await? else { return Ok(None) };
         let bits = Bits::Exact { least: range.0, outside: range.1 + 1 };
@@ -71,7 +72,7 @@ pub(crate) async fn build(
         }
         return Ok(Some((index(Cells::Dense(Dense { layout, rows: cells }), bits), rows)));
     }
-    let layout = BucketLayout::new(distinct * slack, spare_bytes, mixer);
+    let layout = BucketLayout::new(distinct * slack, resources, mixer);
     let bits = Bits::choose(&layout, range, spare_bytes);
     let filled = fill(layout, morsels, duplicates, workers).await?;
     Ok(filled.map(|(buckets, rows)| (index(Cells::Hashed(Buckets { layout, buckets }), bits), rows)))

@@ -1,25 +1,27 @@
 //! Direct indexing, for integers that fill much of their range.
 
 use super::{Layout, partition_shift};
-use crate::kernel::NONE;
 use crate::kernel::cpu::Simd;
 use crate::kernel::gather::gather_values;
+use crate::kernel::{NONE, Resources};
 
 #[derive(Clone, Copy)]
 pub(super) struct DenseLayout {
     least: u64,
     /// One more than the codes need: the last cell stays empty, for codes out of range.
     cells: usize,
+    shift: u32,
 }
 
 impl DenseLayout {
     /// `None` if a hash table would be much smaller.
-    pub fn try_new((least, span): (u64, u64), distinct: usize, spare_bytes: usize) -> Option<Self> {
+    pub fn try_new((least, span): (u64, u64), distinct: usize, resources: Resources) -> Option<Self> {
         let distinct = distinct as u64;
         let affordable = (distinct * 5)
-            .max((distinct * 64).min(spare_bytes.min(1 << 20) as u64 / 4))
+            .max((distinct * 64).min(resources.spare_bytes.min(1 << 20) as u64 / 4))
             .min(u64::from(NONE) - 2);
-        (span < affordable).then(|| Self { least, cells: span as usize + 2 })
+        let cells = (span < affordable).then(|| span as usize + 2)?;
+        Some(Self { least, cells, shift: partition_shift::<u32>(cells, resources) })
     }
 
     /// How far each code is above the least, or `NONE` if it is out of range.
@@ -47,7 +49,7 @@ impl Layout for DenseLayout {
     }
 
     fn shift(&self) -> u32 {
-        partition_shift::<u32>(self.cells)
+        self.shift
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use arrow::buffer::BooleanBuffer;
 
+use super::Resources;
 use super::cpu::Simd;
 use super::hot::once_if_hot;
 use buckets::Buckets;
@@ -119,8 +120,8 @@ impl Index {
 
 /// Partitions hold up to 256 KB, to be filled in cache, unless that would make over 1,024 of them.
 /// There is one, or at least eight, so that rounding up to whole partitions wastes little.
-fn partition_shift<Cell>(cells: usize) -> u32 {
-    let cached = (super::cpu::CACHED_BYTES / size_of::<Cell>()).ilog2();
+fn partition_shift<Cell>(cells: usize, resources: Resources) -> u32 {
+    let cached = (resources.partition_bytes() / size_of::<Cell>()).ilog2();
     let all = cells.next_power_of_two().ilog2();
-    if all <= cached { all } else { cached.min(all - 4).max(all.saturating_sub(10)) }
+    if all <= cached { all } else { cached.min(all.saturating_sub(4).max(2)).max(all.saturating_sub(10)) }
 }

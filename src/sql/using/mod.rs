@@ -9,7 +9,6 @@
 //! ```
 
 mod catalog;
-mod correlated;
 mod from;
 mod names;
 mod outputs;
@@ -17,7 +16,6 @@ mod query;
 mod resolver;
 mod scope;
 mod select;
-mod syntax;
 
 use std::sync::Arc;
 
@@ -25,9 +23,7 @@ use datafusion::common::Result;
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::sql::parser::Statement;
 
-pub(super) use correlated::protect_correlated_keys;
-
-use super::rewrite;
+use super::{rewrite, syntax};
 use catalog::Catalog;
 use from::FindUsing;
 use names::Names;
@@ -35,15 +31,13 @@ use outputs::SharedNamePlanner;
 use resolver::Resolver;
 
 /// Rewrites the `USING` and `NATURAL` joins of a statement, and readies `state` to plan the result.
-/// Returns whether there were any; if so, the plan must go through [`protect_correlated_keys`].
-pub(super) async fn resolve(statement: &mut Statement, state: &mut SessionState) -> Result<bool> {
+pub(super) async fn resolve(statement: &mut Statement, state: &mut SessionState) -> Result<()> {
     let mut search = FindUsing::default();
     rewrite(statement, &mut search)?;
     if !search.found {
-        return Ok(false);
+        return Ok(());
     }
     state.register_expr_planner(Arc::new(SharedNamePlanner))?;
     let catalog = Catalog::load(state, statement).await?;
-    rewrite(statement, &mut Names::new(&Resolver::new(&catalog), &[]))?;
-    Ok(true)
+    rewrite(statement, &mut Names::new(&Resolver::new(&catalog), &[]))
 }

@@ -41,7 +41,7 @@ impl Visible {
     pub fn expr(&self) -> Expr {
         match &self.sources[..] {
             [column] => syntax::column(column),
-            columns => syntax::coalesce(columns.iter().map(syntax::column)),
+            columns => syntax::call("coalesce", columns.iter().map(syntax::column)),
         }
     }
 }

@@ -1,0 +1,25 @@
+//! One running join.
+//!
+//! A join has one [`Director`]: plain async code that observes the inputs, picks a strategy, builds
+//! tables and posts rounds of work on a [`board::Board`]. Each output partition is a worker
+//! ([`run`]) that claims work from the board and emits what comes of it.
+
+mod board;
+mod decide;
+mod director;
+mod input;
+mod lanes;
+mod merge;
+mod null_aware;
+mod partitioned;
+mod replay;
+mod run;
+mod shuffle;
+mod stats;
+
+// Named here so that the model checker can compile `board` against its own mutex.
+use std::sync::Mutex as BoardMutex;
+
+pub(crate) use director::{Director, Inputs};
+pub(crate) use shuffle::Shuffle;
+pub(crate) use stats::{Stats, Tap};

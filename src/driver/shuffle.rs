@@ -1,0 +1,92 @@
+//! Turning a running join into a shuffle.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+
+use super::director::{Director, Inputs};
+use super::input::Input;
+use super::replay::replay;
+use super::stats::Stats;
+use crate::join::{Algorithm, Estimate, JoinDefinition, Plan, Planning};
+use crate::salt::{SaltLayout, Salting};
+use crate::side::{PerSide, Side};
+use crate::spill::Batches;
+
+/// A join to be planned as a shuffle.
+pub(crate) struct Shuffle {
+    pub join: JoinDefinition,
+    pub algorithm: Algorithm,
+    pub planning: Planning,
+    pub layout: SaltLayout,
+}
+
+/// Gives the plan, and the record of the join in it.
+pub(crate) type ShufflePlanner = fn(Shuffle) -> Result<(Plan, Arc<Stats>)>;
+
+impl Director {
+    /// The output partitions of a join that shuffles, whatever the sizes of its inputs.
+    pub fn shuffle(self, algorithm: Algorithm, streams: Inputs, planner: ShufflePlanner) -> Vec<Batches> {
+        self.run(move |director, _| async move {
+            let reason = match &director.planning.hint {
+                Some(hint) => format!("hint {hint}"),
+                None if director.planning.config.adaptive => "broadcast is off".to_owned(),
+                None => "as planned".to_owned(),
+            };
+            director.filters.reset()?;
+            director.plan_shuffle(director.inputs(streams), algorithm, reason, planner).await.map(Some)
+        })
+    }
+
+    /// Reads both inputs to the end, so that the hot keys are known, and frozen, before any row is
+    /// routed; then returns a salted plan that replays them.
+    pub(super) async fn plan_shuffle(
+        &self,
+        mut inputs: PerSide<Input>,
+        algorithm: Algorithm,
+        reason: String,
+        planner: ShufflePlanner,
+    ) -> Result<Plan> {
+        self.conclude(algorithm.strategy(), None, reason);
+        let mut planning = Planning::clone(&self.planning);
+        let unsalted = Salting::ruled_out_while_running(&planning);
+        let first = planning.smaller_side();
+        if unsalted.is_none() || self.filters.reaches(first.other()) {
+            self.read_ahead(&mut inputs[first], &mut planning.estimates[first]).await?;
+            let seen = inputs[first].seen();
+            if seen.ended && !seen.spilled {
+                let keys = self.filters.wanted_keys(&self.spec, first, &inputs[first].peek(usize::MAX))?;
+                self.filters.publish(&self.spec, first.other(), &keys, None)?;
+            }
+        }
+        self.filters.complete();
+        let layout = match unsalted {
+            Some(salting) => SaltLayout::plain(salting),
+            None => {
+                self.read_ahead(&mut inputs[first.other()], &mut planning.estimates[first.other()]).await?;
+                let profiles = PerSide::try_from_fn(|side| self.stats.sketches[side].lock().profile())?;
+                SaltLayout::choose(&self.spec.join, profiles, &planning.config, planning.partitions)?
+            }
+        };
+        self.stats.facts.lock().salting = Some(layout.salting.clone());
+        let replay =
+            |input: Input, side: Side| replay(&self.spec.inputs[side], input.into_streams(self.workers()));
+        let inputs = PerSide::new(replay(inputs.left, Side::Left)?, replay(inputs.right, Side::Right)?);
+        let join = JoinDefinition { inputs, fetch: None, ..self.spec.join.clone() };
+        let (plan, stats) = planner(Shuffle { join, algorithm, planning, layout })?;
+        self.stats.facts.lock().shuffled = Some(stats);
+        Ok(plan)
+    }
+
+    /// Reads an input to its end or, without a disk, as far as memory allows.
+    async fn read_ahead(&self, input: &mut Input, estimate: &mut Estimate) -> Result<()> {
+        while !input.read(|_| false).await? && self.budget.can_spill() {
+            input.spill().await?;
+        }
+        let seen = input.seen();
+        if seen.ended {
+            *estimate = Estimate { size: Some(seen.size), exact: true };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,10 @@
+//! Dropping rows near their scan, by what a join above has learnt of its other side.
+
+mod dynamic;
+mod in_table;
+mod lenient;
+mod sieve;
+
+pub(crate) use dynamic::DynamicFilters;
+pub(crate) use lenient::Lenient;
+pub(crate) use sieve::Sieve;

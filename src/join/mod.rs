@@ -1,0 +1,20 @@
+//! What a join is: its inputs, type and condition, and the strategy that was planned for it.
+//!
+//! Nothing here runs a join. Every other part of the crate works from a [`JoinDefinition`].
+
+mod columns;
+mod condition;
+mod definition;
+mod emit;
+mod parts;
+mod stock;
+mod strategy;
+
+pub(crate) use columns::{Plan, column, columns_of, project, replace_columns, value_type};
+#[cfg_attr(not(feature = "proto"), allow(unused_imports))]
+pub(crate) use condition::{Condition, filter_schema};
+pub(crate) use condition::{Key, Nulls, lower, side_of};
+pub(crate) use definition::JoinDefinition;
+pub(crate) use emit::{Emit, Keep};
+pub(crate) use parts::{Bound, Parts};
+pub(crate) use strategy::{Algorithm, Choice, Estimate, Hinted, Limit, PlannedStrategy, Planning};

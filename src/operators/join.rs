@@ -1,0 +1,137 @@
+//! What all three join operators hold.
+
+use std::sync::{Arc, OnceLock};
+
+use datafusion::common::{Result, Statistics};
+use datafusion::physical_plan::empty::EmptyExec;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, StatisticsArgs};
+
+use super::exec::{AdaptiveJoinExec, BroadcastHashJoinExec, ShuffleJoinExec};
+use crate::driver::{Shuffle, Stats};
+use crate::filters::DynamicFilters;
+use crate::join::{JoinDefinition, Plan, PlannedStrategy, Planning};
+use crate::salt::{KeyProfile, Salting, salted_join};
+use crate::side::{PerSide, Side};
+
+/// Where the partitions of a plan run.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Placement {
+    /// All in this process, so that they can share work.
+    Together,
+    /// Perhaps each in a process of its own.
+    Apart,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Join {
+    pub definition: JoinDefinition,
+    pub strategy: PlannedStrategy,
+    pub planning: Arc<Planning>,
+    pub placement: Placement,
+    /// What is known beforehand about each side's keys.
+    pub known: PerSide<KeyProfile>,
+    /// For shuffled inputs: whether the last key is a salt, or why not.
+    pub salting: Option<Salting>,
+    pub filters: DynamicFilters,
+    pub(super) stats: Arc<Stats>,
+    /// A stock join that is only asked for statistics: DataFusion keeps its estimator private.
+    estimator: Arc<OnceLock<Plan>>,
+}
+
+impl Join {
+    pub fn new(definition: JoinDefinition, strategy: PlannedStrategy, planning: Planning) -> Self {
+        Self {
+            definition,
+            strategy,
+            planning: Arc::new(planning),
+            placement: Placement::Together,
+            known: PerSide::default(),
+            salting: None,
+            filters: DynamicFilters::default(),
+            stats: Arc::default(),
+            estimator: Arc::default(),
+        }
+    }
+
+    /// The join of any of the three operators.
+    pub fn of(plan: &dyn ExecutionPlan) -> Option<&Self> {
+        let broadcast = plan.downcast_ref::<BroadcastHashJoinExec>().map(|exec| &exec.join);
+        let adaptive = || plan.downcast_ref::<AdaptiveJoinExec>().map(|exec| &exec.join);
+        broadcast.or_else(adaptive).or_else(|| plan.downcast_ref::<ShuffleJoinExec>().map(|exec| &exec.join))
+    }
+
+    /// The operator that goes with the strategy.
+    pub fn into_plan(self) -> Result<Plan> {
+        Ok(match self.strategy {
+            PlannedStrategy::Broadcast(_) | PlannedStrategy::Lanes(_) => {
+                Arc::new(BroadcastHashJoinExec::try_new(self)?)
+            }
+            PlannedStrategy::Adaptive(_) | PlannedStrategy::Shuffle(_) => {
+                Arc::new(AdaptiveJoinExec::try_new(self)?)
+            }
+            PlannedStrategy::Copartitioned(_) => Arc::new(ShuffleJoinExec::try_new(self)?),
+        })
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self.strategy {
+            PlannedStrategy::Broadcast(_) | PlannedStrategy::Lanes(_) => BroadcastHashJoinExec::static_name(),
+            PlannedStrategy::Adaptive(_) | PlannedStrategy::Shuffle(_) => AdaptiveJoinExec::static_name(),
+            PlannedStrategy::Copartitioned(_) => ShuffleJoinExec::static_name(),
+        }
+    }
+
+    /// A copy that hasn't run, for other inputs with the same columns.
+    pub fn with_inputs(&self, inputs: PerSide<Plan>) -> Self {
+        Self {
+            definition: JoinDefinition { inputs, ..self.definition.clone() },
+            stats: Arc::default(),
+            ..self.clone()
+        }
+    }
+
+    pub fn partitions(&self) -> usize {
+        let of = |side: Side| self.definition.inputs[side].output_partitioning().partition_count();
+        match self.strategy {
+            PlannedStrategy::Copartitioned(_) => of(Side::Left),
+            PlannedStrategy::Lanes(choice) => of(choice.first.other()),
+            _ => self.planning.partitions,
+        }
+    }
+
+    /// The input whose order each partition keeps.
+    pub fn ordered_side(&self) -> Option<Side> {
+        let PlannedStrategy::Lanes(choice) = self.strategy else { return None };
+        Some(choice.first.other()).filter(|probe| self.definition.inputs[*probe].output_ordering().is_some())
+    }
+
+    /// Nothing is exact: rows are dropped, repeated and padded.
+    pub(super) fn statistics(&self, inputs: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Statistics> {
+        let JoinDefinition { projection, fetch, .. } = &self.definition;
+        let estimator = match self.estimator.get() {
+            Some(estimator) => estimator,
+            None => {
+                let inputs =
+                    self.definition.input_schemas().map(|schema| Arc::new(EmptyExec::new(schema)) as Plan);
+                let whole =
+                    JoinDefinition { inputs, projection: None, fetch: None, ..self.definition.clone() };
+                let stock = whole.to_stock()?;
+                self.estimator.get_or_init(|| stock)
+            }
+        };
+        let statistics = Arc::unwrap_or_clone(estimator.statistics_from_inputs(inputs, args)?);
+        Ok(statistics.project(projection.as_ref()).with_fetch(*fetch, 0, 1)?.to_inexact())
+    }
+}
+
+/// A shuffle of both inputs under a [`ShuffleJoinExec`], and the record of that join.
+pub(crate) fn plan_shuffle(
+    Shuffle { join, algorithm, planning, layout }: Shuffle,
+) -> Result<(Plan, Arc<Stats>)> {
+    let (salting, stats) = (Some(layout.salting.clone()), Arc::<Stats>::default());
+    let plan = salted_join(&join, layout, planning.partitions, planning.batch_size, |shuffled| {
+        let join = Join::new(shuffled, PlannedStrategy::Copartitioned(algorithm), planning);
+        Join { salting, stats: Arc::clone(&stats), ..join }.into_plan()
+    })?;
+    Ok((plan, stats))
+}

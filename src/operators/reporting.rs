@@ -1,0 +1,105 @@
+//! From a join's plan and records to its [`JoinReport`].
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use datafusion::physical_plan::metrics::{MetricValue, MetricsSet};
+
+use super::join::Join;
+use crate::driver::Stats;
+use crate::join::PlannedStrategy;
+use crate::report::{InputReport, JoinReport, PartitionReport, Strategy};
+use crate::side::{PerSide, Side};
+
+/// Hot keys to list for each input.
+const HOT_KEYS: usize = 5;
+
+impl Join {
+    pub fn report(&self) -> JoinReport {
+        let (planning, condition) = (&self.planning, &self.definition.condition);
+        let (planned, planned_build) = match self.strategy {
+            PlannedStrategy::Broadcast(choice) | PlannedStrategy::Lanes(choice) => {
+                (Strategy::Broadcast, Some(choice.first))
+            }
+            PlannedStrategy::Adaptive(choice) if condition.can_shuffle() => {
+                (choice.otherwise.strategy(), None)
+            }
+            PlannedStrategy::Adaptive(_) => (Strategy::Broadcast, None),
+            PlannedStrategy::Shuffle(algorithm) | PlannedStrategy::Copartitioned(algorithm) => {
+                (algorithm.strategy(), None)
+            }
+        };
+        let planned = if condition.keys.is_empty() { Strategy::NestedLoop } else { planned };
+        let pinned = matches!(self.strategy, PlannedStrategy::Copartitioned(_));
+        let mut report =
+            JoinReport::new(self.name(), self.definition.join_type, &condition.key_pairs(), planned);
+        report.planned_build = planned_build;
+        report.salting = self.salting.clone().map(|salting| salting.report);
+        for side in Side::BOTH {
+            report.inputs[side].estimate = planning.estimates[side].size;
+        }
+        let facts = self.stats.facts.lock();
+        let Some(outcome) = facts.outcome.clone() else { return report };
+        let (mut sizes, inner) = (facts.inputs, facts.shuffled.clone());
+        report.salting = report.salting.or(facts.salting.clone().map(|salting| salting.report));
+        drop(facts);
+
+        // The join that did the work: this one, or the one beneath a shuffle that this one planned.
+        let worker: &Stats = inner.as_deref().unwrap_or(&self.stats);
+        let facts = worker.facts.lock();
+        let (copies, rows_in) = (facts.copies, facts.partition_rows.clone());
+        let last = facts.outcome.clone().unwrap_or(outcome.clone());
+        let joined = facts.inputs;
+        drop(facts);
+        report.strategy = Some(if pinned { planned } else { outcome.strategy });
+        report.build = last.build;
+        report.reason = match (&planning.hint, pinned) {
+            (Some(hint), true) => format!("hint {hint}"),
+            (None, true) => "the inputs are shuffled".to_owned(),
+            (_, false) => outcome.reason,
+        };
+        if let Some(salting) = &mut report.salting {
+            salting.copied_rows = copies.left + copies.right;
+        }
+
+        let emit = self.definition.emit();
+        let counted = PerSide::from_fn(|side| {
+            (planning.config.diagnostics || emit.keep[side].is_some()) && !condition.is_null_aware()
+        });
+        for side in Side::BOTH {
+            if pinned {
+                sizes[side].rows -= copies[side];
+            }
+            let profile =
+                self.stats.sketches[side].lock().profile().ok().filter(|profile| profile.rows() > 0);
+            // Exact unless some copy of a hot key's row found no match.
+            let unmatched = joined[side].rows.saturating_sub(worker.tally.matched[side].load(Relaxed));
+            let unmatched = (unmatched as f64 / sizes[side].rows as f64).min(1.0);
+            report.inputs[side] = InputReport {
+                estimate: planning.estimates[side].size,
+                size: Some(sizes[side]),
+                hot_keys: profile.as_ref().map(|profile| profile.heaviest(HOT_KEYS)).unwrap_or_default(),
+                null_share: profile.map(|profile| profile.null_share()),
+                unmatched_share: (counted[side] && sizes[side].rows > 0).then_some(unmatched),
+            };
+        }
+        report.pairs_tested = worker.tally.pairs_tested.load(Relaxed);
+        report.searched = worker.tally.searched.load(Relaxed);
+        let metrics = self.stats.metrics();
+        report.output_rows = metrics.output_rows();
+        report.spilled_bytes = metrics.spilled_bytes().unwrap_or(0);
+        report.spilled_rows = metrics.spilled_rows().unwrap_or(0);
+        let partition = |partition| PartitionReport {
+            input_rows: rows_in.get(partition).copied().unwrap_or(0),
+            output_rows: output_rows(&metrics, partition),
+        };
+        report.partitions = (0..self.partitions()).map(partition).collect();
+        report
+    }
+}
+
+fn output_rows(metrics: &MetricsSet, partition: usize) -> usize {
+    let rows = metrics.sum(|metric| {
+        metric.partition() == Some(partition) && matches!(metric.value(), MetricValue::OutputRows(_))
+    });
+    rows.map_or(0, |rows| rows.as_usize())
+}

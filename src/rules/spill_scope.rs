@@ -1,0 +1,53 @@
+//! Putting the operators around our joins into one spill scope.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+
+use super::session::{Session, physical_rule};
+use crate::join::Plan;
+use crate::operators::{Join, SpillScopeExec};
+
+/// Puts a [`SpillScopeExec`] right above all joins, sorts and repartitions of a plan that has a join
+/// of ours, unless that join is the only such node.
+///
+/// ```text
+/// ProjectionExec            ProjectionExec
+///   SortExec          =>      SpillScopeExec
+///     AdaptiveJoinExec          SortExec
+///                                 AdaptiveJoinExec
+/// ```
+///
+/// It declines on a cluster. It runs after every rule that moves nodes.
+#[derive(Debug, Default)]
+pub struct PlaceSpillScope;
+
+physical_rule!(PlaceSpillScope, "place_spill_scope");
+
+fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
+    match session.plans_locally() && plan.exists(|node| Ok(Join::of(node.as_ref()).is_some()))? {
+        true => place(plan),
+        false => Ok(plan),
+    }
+}
+
+fn spills(node: &Plan) -> bool {
+    node.is::<SortExec>() || node.is::<RepartitionExec>() || Join::of(node.as_ref()).is_some()
+}
+
+fn place(plan: Plan) -> Result<Plan> {
+    match plan.children()[..] {
+        _ if plan.is::<SpillScopeExec>() => Ok(plan),
+        [child] if !spills(&plan) => {
+            replace_children_if_necessary(Arc::clone(&plan), vec![place(Arc::clone(child))?])
+        }
+        _ if plan.exists(|node| Ok(!Arc::ptr_eq(node, &plan) && spills(node)))? => {
+            Ok(Arc::new(SpillScopeExec::new(plan)))
+        }
+        _ => Ok(plan),
+    }
+}

@@ -1,0 +1,16 @@
+//! Living within a memory limit: measuring rows, reserving for them, and moving them to disk.
+
+mod budget;
+mod ceiling;
+mod measure;
+mod packed;
+mod router;
+mod scope;
+mod sort_pool;
+mod store;
+
+pub(crate) use budget::{Budget, Lease};
+pub(crate) use measure::{Meter, compact, own_buffers, size_alone};
+pub(crate) use router::{Router, Routes};
+pub(crate) use scope::{join_context, query_context, sort_context};
+pub(crate) use store::{Batches, Spilled, Store};

@@ -1,0 +1,100 @@
+//! The contexts in which a query with our joins runs, and each join's own work.
+
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::common::config::ConfigNonZeroUsize;
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryLimit;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::prelude::SessionConfig;
+
+use super::budget::Budget;
+use super::ceiling::CeilingPool;
+use super::packed::Packer;
+use super::sort_pool::SortPool;
+use crate::config::MachineMemory;
+
+/// Marks a context whose spill files are packed.
+struct Packed;
+
+/// For all operators of a plan in which up to `sorts` sorts run at once.
+pub(crate) fn query_context(context: &TaskContext, sorts: usize) -> Result<Arc<TaskContext>> {
+    let (mut config, runtime) = packed(context)?;
+    // Each sort sets memory aside before it reads a row, 10 MB by default. Our joins feed all
+    // partitions where stock's may feed one, so together the sorts get a quarter of the limit at most.
+    if let MemoryLimit::Finite(limit) = runtime.memory_pool.memory_limit() {
+        let reserve = &mut config.options_mut().execution.sort_spill_reservation_bytes;
+        *reserve = (limit / 4 / sorts.max(1)).min(*reserve);
+    }
+    Ok(Arc::new(TaskContext::new(
+        context.task_id(),
+        context.session_id(),
+        config,
+        context.scalar_functions().clone(),
+        context.higher_order_functions().clone(),
+        context.aggregate_functions().clone(),
+        context.window_functions().clone(),
+        Arc::new(runtime),
+    )))
+}
+
+/// For a join, and any shuffle that it starts.
+pub(crate) fn join_context(context: &TaskContext, memory: MachineMemory) -> Result<Arc<TaskContext>> {
+    let (config, mut runtime) = packed(context)?;
+    // Without a disk a ceiling could only fail a query that might have fitted.
+    if matches!(runtime.memory_pool.memory_limit(), MemoryLimit::Infinite)
+        && runtime.disk_manager.tmp_files_enabled()
+        && let Some(bytes) = memory.bytes()
+    {
+        runtime.memory_pool = Arc::new(CeilingPool { unlimited: runtime.memory_pool, limit: bytes / 2 });
+    }
+    Ok(without_functions(context, config, runtime))
+}
+
+/// For a sort within a join, which lives on the join's budget.
+pub(crate) fn sort_context(context: &TaskContext, budget: &Arc<Budget>) -> Result<Arc<TaskContext>> {
+    /// The sorted runs to merge at a time, each of which has a batch or two in memory.
+    const FAN_IN: usize = 8;
+    let (mut config, mut runtime) =
+        (context.session_config().clone(), RuntimeEnv::clone(&context.runtime_env()));
+    if budget.can_spill() {
+        let options = &mut config.options_mut().execution;
+        // The pool grants what merging needs. Sorting in place would look to it like more rows.
+        (options.sort_spill_reservation_bytes, options.sort_in_place_threshold_bytes) = (0, 0);
+        runtime.memory_pool = Arc::new(SortPool::new(budget));
+        runtime.disk_manager = Packer::in_front_of(runtime.disk_manager, FAN_IN)?;
+    }
+    Ok(without_functions(context, config, runtime))
+}
+
+/// Functions are looked up only while planning, and copying their lists takes time.
+fn without_functions(context: &TaskContext, config: SessionConfig, runtime: RuntimeEnv) -> Arc<TaskContext> {
+    let (scalar, higher_order, aggregate, window) = Default::default();
+    let (task, session) = (context.task_id(), context.session_id());
+    Arc::new(TaskContext::new(
+        task,
+        session,
+        config,
+        scalar,
+        higher_order,
+        aggregate,
+        window,
+        Arc::new(runtime),
+    ))
+}
+
+fn packed(context: &TaskContext) -> Result<(SessionConfig, RuntimeEnv)> {
+    let (mut config, mut runtime) =
+        (context.session_config().clone(), RuntimeEnv::clone(&context.runtime_env()));
+    if config.get_extension::<Packed>().is_none() && runtime.disk_manager.tmp_files_enabled() {
+        let fan_in = runtime.disk_manager.max_spill_merge_fan_in();
+        runtime.disk_manager = Packer::in_front_of(runtime.disk_manager, fan_in)?;
+        // When two inputs of a `RepartitionExec` spill at once, each opens a file. The reader then
+        // waits for more in the first file while its batch is in the second, and the writers wait
+        // for the reader. It can't wait in a file that is closed after one batch.
+        config.options_mut().execution.max_spill_file_size_bytes = ConfigNonZeroUsize::try_new(1)?;
+        config.set_extension(Arc::new(Packed));
+    }
+    Ok((config, runtime))
+}
