@@ -36,9 +36,9 @@ pub use operators::{
 };
 pub use report::{HotKey, InputReport, JoinReport, PartitionReport, SaltingReport, Strategy, TaskReport};
 pub use rules::{
-    ApplyJoinHints, HideNullSafeKeys, KeepJoinOrder, LowerMarkers, PlaceKeyFilters, PlaceSpillScope,
-    PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers, RestoreNullSafeKeys,
-    SelectBroadcastJoin, SplitSkewedJoin,
+    ApplyJoinHints, HideNullSafeKeys, IsolateGroupingSets, KeepJoinOrder, LowerMarkers, PlaceKeyFilters,
+    PlaceSpillScope, PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers,
+    RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
 };
 pub use salt::{KeyProfile, ReplicateExec, SaltExec, SaltingExec};
 pub use session::{SkewJoinContext, SkewJoinExt};

@@ -17,8 +17,8 @@ use datafusion::prelude::SessionContext;
 use crate::config::SkewJoinConfig;
 use crate::hints::Declarations;
 use crate::rules::{
-    ApplyJoinHints, HideNullSafeKeys, KeepJoinOrder, LowerMarkers, PlaceKeyFilters, PlaceSpillScope,
-    Placeholder, PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers,
+    ApplyJoinHints, HideNullSafeKeys, IsolateGroupingSets, KeepJoinOrder, LowerMarkers, PlaceKeyFilters,
+    PlaceSpillScope, Placeholder, PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers,
     RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
 };
 use crate::salt::{KeyProfile, KnownKeys, sample};
@@ -68,11 +68,12 @@ fn add_physical_rules(rules: &mut Vec<PhysicalRule>) {
         .map(|at| at + 1)
         .or(position(rules, "EnsureRequirements"))
         .unwrap_or(0);
-    let ours: [PhysicalRule; 5] = [
+    let ours: [PhysicalRule; 6] = [
         Arc::new(ApplyJoinHints),
         Arc::new(SelectBroadcastJoin),
         Arc::new(SplitSkewedJoin),
         Arc::new(PlanAdaptiveJoin),
+        Arc::new(IsolateGroupingSets),
         Arc::new(KeepJoinOrder),
     ];
     rules.splice(joins..joins, ours);

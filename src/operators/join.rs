@@ -33,6 +33,8 @@ pub(crate) struct Join {
     /// For shuffled inputs: whether the last key is a salt, or why not.
     pub salting: Option<Salting>,
     pub filters: DynamicFilters,
+    /// Whether a sort holds the output, and charges each batch for all that it keeps alive.
+    pub feeds_sort: bool,
     pub(super) stats: Arc<Stats>,
     /// A stock join that is only asked for statistics: DataFusion keeps its estimator private.
     estimator: Arc<OnceLock<Plan>>,
@@ -48,6 +50,7 @@ impl Join {
             known: PerSide::default(),
             salting: None,
             filters: DynamicFilters::default(),
+            feeds_sort: false,
             stats: Arc::default(),
             estimator: Arc::default(),
         }

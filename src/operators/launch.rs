@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, exec_err, internal_err};
+use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::metrics::{BaselineMetrics, MetricBuilder};
@@ -18,7 +19,7 @@ use crate::join::{Algorithm, Choice, Limit, PlannedStrategy};
 use crate::kernel::JoinSpec;
 use crate::salt::Salting;
 use crate::side::PerSide;
-use crate::spill::{Batches, Budget, join_context};
+use crate::spill::{Batches, Budget, detached, join_context};
 
 /// Holds the stream of each partition from when the first is executed until it is executed itself.
 /// The streams own the running join, so dropping them stops it.
@@ -45,7 +46,7 @@ impl Launcher {
         }
         let name = join.name();
         // A second run would find its scans used up, or share the rows out differently.
-        let rows = match partitions.get_mut(partition).map(Option::take) {
+        let mut rows = match partitions.get_mut(partition).map(Option::take) {
             Some(Some(rows)) => rows,
             Some(None) => {
                 return exec_err!(
@@ -54,6 +55,10 @@ impl Launcher {
             }
             None => return internal_err!("{name} has no partition {partition}"),
         };
+        let is_limited = matches!(context.memory_pool().memory_limit(), MemoryLimit::Finite(_));
+        if join.feeds_sort && is_limited {
+            rows = rows.map(|batch| detached(batch?)).boxed();
+        }
         let metrics = BaselineMetrics::new(&join.stats.metrics, partition);
         Ok(deliver(rows, schema, context.session_config().batch_size(), join.definition.fetch, metrics))
     }

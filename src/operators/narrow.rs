@@ -18,13 +18,15 @@ use datafusion::physical_plan::{
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::join::Plan;
-use crate::kernel::batch_of;
-use crate::spill::compact;
+use crate::kernel::{batch_of, pick_rows};
+use crate::spill::own_buffers;
 
 /// Stands above a join whose inputs had run-end encoded columns, or dictionaries with small keys.
 /// Rows of different batches can't be put together in those encodings, so the join works on wider
 /// ones. This node casts back, and cuts a batch whose values the narrow encoding can't number.
-/// It tells nothing of its input's order or constants.
+///
+/// It tells nothing of its input's order, constants or equalities, and so also stands, with nothing
+/// to cast, where DataFusion would draw wrong conclusions from those.
 #[derive(Debug)]
 pub struct NarrowExec {
     input: Plan,
@@ -44,14 +46,19 @@ impl NarrowExec {
 }
 
 fn narrow(batch: &RecordBatch, schema: &SchemaRef) -> Result<Vec<RecordBatch>> {
-    let (rows, owned) = (batch.num_rows(), compact(batch)?);
-    let columns =
-        owned.columns().iter().zip(schema.fields()).map(|(column, field)| cast(column, field.data_type()));
-    match columns.collect() {
+    let rows = batch.num_rows();
+    let columns = batch.columns().iter().zip(schema.fields()).map(|(column, field)| {
+        if column.data_type() == field.data_type() {
+            return Ok(Arc::clone(column));
+        }
+        let used = own_buffers(&pick_rows(column, &(0..rows as u32).collect::<Vec<_>>())?)?;
+        Ok(cast(&used, field.data_type())?)
+    });
+    match columns.collect::<Result<_>>() {
         Ok(columns) => Ok(vec![batch_of(schema, columns, rows)?]),
-        Err(error) if rows <= 1 => Err(error.into()),
+        Err(error) if rows <= 1 => Err(error),
         Err(_) => {
-            let halves = [owned.slice(0, rows / 2), owned.slice(rows / 2, rows - rows / 2)];
+            let halves = [batch.slice(0, rows / 2), batch.slice(rows / 2, rows - rows / 2)];
             Ok([narrow(&halves[0], schema)?, narrow(&halves[1], schema)?].concat())
         }
     }

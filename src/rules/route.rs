@@ -8,7 +8,7 @@ use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::physical_expr::PhysicalExprRef;
-use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
+use datafusion::physical_expr::expressions::{DynamicFilterPhysicalExpr, cast};
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::aggregates::AggregateExec;
@@ -19,7 +19,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
 
 use crate::join::{JoinDefinition, Plan, column, replace_columns};
-use crate::operators::Join;
+use crate::operators::{Join, NarrowExec};
 use crate::side::Side;
 
 /// For each child of `node`, the filter in terms of that child's columns, if it may be applied there.
@@ -44,6 +44,16 @@ pub(super) fn route(
     let same_place = |child: &Plan| substitute(filter, |index| Some(column(&child.schema(), index)));
     if let Some(projection) = node.downcast_ref::<ProjectionExec>() {
         return Ok(vec![substitute(filter, |index| Some(Arc::clone(&projection.expr()[index].expr)))?]);
+    }
+    if node.is::<NarrowExec>() {
+        let (wide, narrow) = (children[0].schema(), node.schema());
+        // Only at a scan are the values sure to fit the narrow type, and only dynamic filters get there.
+        let as_narrow = |index: usize| {
+            let (column, data_type) = (column(&wide, index), narrow.field(index).data_type());
+            let is_sure = phase == FilterPushdownPhase::Post || wide.field(index).data_type() == data_type;
+            is_sure.then(|| cast(column, &wide, data_type.clone()).ok()).flatten()
+        };
+        return Ok(vec![substitute(filter, as_narrow)?]);
     }
     if let Some(aggregate) = node.downcast_ref::<AggregateExec>() {
         let groups = aggregate.group_expr();

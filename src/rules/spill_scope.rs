@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
@@ -22,6 +23,9 @@ use crate::operators::{Join, SpillScopeExec};
 ///                                 AdaptiveJoinExec
 /// ```
 ///
+/// It also has a join beneath a sort give batches that don't keep its table's strings alive, since
+/// the sort would count those once for each batch.
+///
 /// It declines on a cluster. It runs after every rule that moves nodes.
 #[derive(Debug, Default)]
 pub struct PlaceSpillScope;
@@ -30,9 +34,23 @@ physical_rule!(PlaceSpillScope, "place_spill_scope");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
     match session.plans_locally() && plan.exists(|node| Ok(Join::of(node.as_ref()).is_some()))? {
-        true => place(plan),
+        true => place(tell_of_sorts(plan, false)?),
         false => Ok(plan),
     }
+}
+
+/// Tells each join whether its batches are held by a sort.
+fn tell_of_sorts(plan: Plan, is_held: bool) -> Result<Plan> {
+    let join = Join::of(plan.as_ref());
+    let holds_input = match plan.downcast_ref::<SortExec>() {
+        Some(sort) => sort.fetch().is_none(),
+        None => is_held && join.is_none() && !plan.is::<AggregateExec>(),
+    };
+    let children = plan.children().into_iter().map(|child| tell_of_sorts(Arc::clone(child), holds_input));
+    let plan = replace_children_if_necessary(Arc::clone(&plan), children.collect::<Result<_>>()?)?;
+    let Some(mut join) = Join::of(plan.as_ref()).filter(|_| is_held).cloned() else { return Ok(plan) };
+    join.feeds_sort = true;
+    join.into_plan()
 }
 
 fn spills(node: &Plan) -> bool {

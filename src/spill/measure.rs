@@ -161,6 +161,14 @@ pub(crate) fn compact(batch: &RecordBatch) -> Result<RecordBatch> {
     )
 }
 
+/// The batch, or a copy of it if it keeps many times its own size alive.
+pub(crate) fn detached(batch: RecordBatch) -> Result<RecordBatch> {
+    match batch.get_array_memory_size() / 4 > size_alone(&batch).bytes {
+        true => compact(&batch),
+        false => Ok(batch),
+    }
+}
+
 /// Views and dictionaries keep all that they were taken from alive; this copies out what is in use.
 pub(crate) fn own_buffers(array: &ArrayRef) -> Result<ArrayRef> {
     let array = match array.data_type() {

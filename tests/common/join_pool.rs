@@ -17,12 +17,7 @@ impl JoinPool {
     }
 
     fn pool(&self, reservation: &MemoryReservation) -> Option<&GreedyMemoryPool> {
-        reservation
-            .consumer()
-            .name()
-            .ends_with("JoinExec")
-            .then_some(&self.joins)
-            .filter(|_| !reservation.consumer().name().starts_with("Cross"))
+        reservation.consumer().name().ends_with("JoinExec").then_some(&self.joins)
     }
 }
 

@@ -5,19 +5,24 @@ mod cluster;
 #[cfg(feature = "proto")]
 mod codec;
 mod docs;
+mod execution;
 mod faults;
 mod hints;
 #[path = "../common/join_pool.rs"]
 mod join_pool;
+#[cfg(all(feature = "cli", unix))]
+mod limits;
 mod neighbours;
 mod not_in;
 #[cfg(feature = "cli")]
 mod object_store;
+mod order;
 mod plans;
 mod property;
 mod reports;
 mod salting;
 mod schedules;
+mod search;
 mod settings;
 mod sharing;
 #[cfg(feature = "cli")]
@@ -28,4 +33,5 @@ mod spilling;
 mod strategies;
 mod stress;
 mod support;
+mod types;
 mod using;

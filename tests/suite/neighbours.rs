@@ -96,6 +96,7 @@ async fn installing_keeps_tables_and_options_and_twice_changes_nothing() {
     );
     assert_eq!([shape(&ctx.clone().with_skew_join()), shape(&clone), shape(&again)], [once; 3]);
     let config = ctx.copied_config();
+    assert!(config.create_default_catalog_and_schema());
     assert_eq!((config.batch_size(), ctx.state().session_id()), (77, id.as_str()));
     assert_eq!(
         config.options().extensions.get::<SkewJoinConfig>().unwrap().broadcast_threshold,

@@ -256,3 +256,28 @@ fn skew_suggests_a_hint_that_works() {
     );
     assert_contains(&on_flights(&["skew", "flights", "nope"]).failure(), "nope");
 }
+
+#[test]
+fn only_a_table_is_cut_short() {
+    for (format, lines) in [("csv", 20_001), ("tsv", 20_001), ("nd-json", 20_000), ("table", 47)] {
+        let printed =
+            on_flights(&["--quiet", "--format", format, "-c", "SELECT * FROM range(20000)"]).success();
+        assert_eq!(printed.lines().count(), lines, "{format}");
+    }
+    let json = on_flights(&["--quiet", "--format", "json", "-c", "SELECT * FROM range(20000)"]).json();
+    assert_eq!(json[0].as_array().unwrap().len(), 20_000);
+}
+
+#[test]
+fn compare_writes_files_once_and_both_engines_see_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = "COPY (SELECT 1 AS k) TO 't/' STORED AS PARQUET; CREATE EXTERNAL TABLE t STORED AS PARQUET LOCATION 't/';
+        CREATE TABLE m (k BIGINT); SELECT count(*) FROM t; INSERT INTO t VALUES (2); INSERT INTO m VALUES (2);
+        SELECT count(*) FROM t JOIN m ON t.k = m.k";
+    let outcomes = shell(folder.path(), &["compare", "--format", "json", "-c", script]).json();
+    assert!(outcomes.len() == 2 && outcomes.iter().all(|outcome| outcome["same_rows"] == true));
+    assert_contains(
+        &csv(folder.path(), &["--data", ".", "-c", "SELECT count(*) AS n FROM t"]).success(),
+        "n\n2\n",
+    );
+}

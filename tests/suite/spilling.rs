@@ -118,3 +118,23 @@ async fn what_cannot_spill_names_the_cause_and_leaves_nothing() {
         assert_all_released(&ctx.runtime_env()).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn with_no_limit_set_a_side_may_be_twice_the_machines_memory() {
+    let ctx = session("SET skewjoin.machine_memory = '2MB'").await;
+    for table in ["l", "r"] {
+        Source::keyed(270_000, 2, |i| i).register(&ctx, table);
+    }
+    let join = run_checked(&ctx, JOIN).await.join();
+    assert_eq!(join.strategy, Some(Strategy::Partitioned));
+    assert!(join.inputs.left.size.unwrap().bytes > 4 << 20);
+}
+
+#[tokio::test]
+async fn a_sort_is_not_charged_for_the_strings_of_the_table_beneath_it() {
+    let notes = "CREATE TABLE notes AS SELECT i AS k, arrow_cast(repeat('x', 20) || i, 'Utf8View') AS text FROM range(200000) t(i)";
+    let ctx = session_on(limited(GreedyMemoryPool::new(200 << 20)), notes).await;
+    let sql = "EXPLAIN ANALYZE SELECT /*+ BROADCAST(notes) */ text FROM notes JOIN range(100000) ON k = value ORDER BY 1";
+    let text = run(&ctx, sql).await.ordered().concat();
+    assert_contains(text.lines().find(|line| line.contains("SortExec")).unwrap(), "spill_count=0,");
+}

@@ -308,3 +308,20 @@ async fn probes_that_mostly_miss_still_find_every_match() {
         assert_eq!(run_checked(&ctx, JOIN).await.join().build, Some(Side::Left));
     }
 }
+
+#[tokio::test]
+async fn each_dimension_of_a_star_prunes_partition_folders() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().display();
+    let ctx = session(&format!(
+        "COPY (SELECT '' || (i % 5) AS a, '' || (i / 5 % 4) AS b, i AS v FROM range(2000) t(i)) TO '{path}/' STORED AS PARQUET PARTITIONED BY (a, b);
+        CREATE EXTERNAL TABLE facts STORED AS PARQUET LOCATION '{path}/';
+        CREATE TABLE x (a INT) AS VALUES (1), (2);
+        CREATE TABLE y (b INT) AS VALUES (3)"
+    ))
+    .await;
+    let sql = "SELECT sum(v) FROM facts JOIN x ON facts.a = x.a JOIN y ON facts.b = y.b";
+    run_checked(&ctx, sql).await;
+    let analyzed = run(&ctx, &format!("EXPLAIN ANALYZE {sql}")).await.ordered().concat();
+    assert_contains(&analyzed, "files_ranges_pruned_statistics=20 total → 2 matched");
+}

@@ -22,6 +22,8 @@ const QUERIES: [&str; 7] = [
     "SELECT /*+ MERGE(l) */ count(*), sum(l.id) FROM l JOIN r ON l.k = r.k",
 ];
 
+const SORTS_OR_GROUPS: [&str; 3] = ["GROUP BY", "ORDER BY", "MERGE"];
+
 async fn stress(pool: Arc<dyn MemoryPool>) {
     let ctx = session_on(
         RuntimeEnvBuilder::new().with_memory_pool(pool),
@@ -52,6 +54,8 @@ async fn stress(pool: Arc<dyn MemoryPool>) {
                         );
                     }
                     Err(error) if matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)) => {
+                        // A join spills; it is the sorts and aggregates that can be refused.
+                        assert!(SORTS_OR_GROUPS.iter().any(|word| QUERIES[query].contains(word)), "{error}");
                         refused += 1
                     }
                     Err(error) => panic!("{}: {error}", QUERIES[query]),
@@ -64,7 +68,7 @@ async fn stress(pool: Arc<dyn MemoryPool>) {
     let [finished, spilled, refused] =
         [0, 1, 2].map(|i| counts.iter().map(|counts| counts[i]).sum::<usize>());
     println!("{finished} finished, {spilled} of them spilled, {refused} were refused memory");
-    assert!(finished > 0 && spilled > 0);
+    assert!(finished > refused * 2 && spilled > 0);
     assert_all_released(&ctx.runtime_env()).await;
 }
 

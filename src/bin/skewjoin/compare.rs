@@ -7,6 +7,8 @@ use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use datafusion::common::{Result, exec_err};
+use datafusion::datasource::{MemTable, source_as_provider};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::collect;
 use datafusion_skewjoin::{SkewJoinContext, join_reports};
 use futures::FutureExt;
@@ -60,9 +62,7 @@ pub async fn run(session: &Session, args: Compare) -> Result<ExitCode> {
     let mut outcomes = Vec::new();
     for statement in &statements {
         if !statement.is_query() {
-            for engine in &engines {
-                engine.set_up(statement).await.map_err(|error| statement.locate(error))?;
-            }
+            set_up(&engines, statement).await.map_err(|error| statement.locate(error))?;
             continue;
         }
         progress.set_message(statement.name.clone());
@@ -89,6 +89,29 @@ pub async fn run(session: &Session, args: Compare) -> Result<ExitCode> {
         outcome.same_rows == Some(false) || outcome.stock_ms.or(outcome.skewjoin_ms).is_none()
     };
     Ok(if outcomes.iter().any(is_fault) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// Each engine has its own settings and its own tables in memory, but files are written just once.
+async fn set_up([stock, ours]: &[Engine; 2], statement: &Statement) -> Result<()> {
+    let frame = ours.start(statement).await?;
+    let writes_files = writes_files(frame.logical_plan());
+    frame.collect().await?;
+    if !writes_files {
+        return stock.set_up(statement).await;
+    }
+    stock.ctx.runtime_env().cache_manager.get_list_files_cache().inspect(|listings| listings.clear());
+    Ok(())
+}
+
+fn writes_files(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Copy(_) => true,
+        LogicalPlan::Dml(change) => {
+            !source_as_provider(&change.target).is_ok_and(|table| table.is::<MemTable>())
+        }
+        LogicalPlan::Analyze(analyze) => writes_files(&analyze.input),
+        _ => false,
+    }
 }
 
 /// The engines take turns, so that both meet the same noise.

@@ -119,25 +119,22 @@ impl Engine {
         }
     }
 
-    /// Runs statements until one fails, and prints their rows and times as datafusion-cli does.
-    pub async fn print_all(&self, statements: Vec<Statement>, print: &PrintOptions) -> Result<()> {
-        for statement in statements {
-            self.print(&statement, print).await.map_err(|error| statement.locate(error))?;
+    /// Plans a statement, or runs it if it changes the catalog or a setting.
+    pub async fn start(&self, statement: &Statement) -> Result<DataFrame> {
+        // datafusion-cli connects the object store that a statement names while it plans it.
+        if statement.creates_external_table() {
+            exec_from_commands(&self.ctx, vec![statement.sql.clone()], &self.silent()).await?;
+            return no_rows(&self.ctx);
         }
-        Ok(())
-    }
-
-    async fn print(&self, statement: &Statement, print: &PrintOptions) -> Result<()> {
-        let mut print = print.clone();
-        if statement.starts_with(&[Keyword::EXPLAIN, Keyword::SHOW, Keyword::DESCRIBE]) {
-            print.maxrows = MaxRows::Unlimited;
+        if statement.starts_with(&[Keyword::COPY]) {
+            exec_from_commands(&PlanOnly(&self.ctx), vec![statement.sql.clone()], &self.silent()).await?;
         }
-        self.hand_over(statement, Then::Print(&statement.sql), &print).await
+        self.ctx.sql_with_hints(&statement.sql).await
     }
 
     /// Runs a statement for its effect, and prints nothing.
     pub async fn set_up(&self, statement: &Statement) -> Result<()> {
-        self.hand_over(statement, Then::Discard(&statement.sql), &self.silent()).await?;
+        self.start(statement).await?.collect().await?;
         self.stay_stock();
         Ok(())
     }
@@ -148,18 +145,12 @@ impl Engine {
             "CREATE EXTERNAL TABLE never_created STORED AS PARQUET LOCATION '{}'",
             url.as_str().replace('\'', "''")
         );
-        exec_from_commands(&Substitute { ctx: &self.ctx, then: Then::Stop }, vec![sql], &self.silent()).await
+        exec_from_commands(&PlanOnly(&self.ctx), vec![sql], &self.silent()).await
     }
+}
 
-    /// datafusion-cli parses and plans for itself, with no hook. So it gets a statement to plan only
-    /// where planning connects an object store, and what it runs is our own plan of the text.
-    async fn hand_over(&self, statement: &Statement, then: Then<'_>, print: &PrintOptions) -> Result<()> {
-        if statement.creates_external_table() {
-            return exec_from_commands(&self.ctx, vec![statement.sql.clone()], print).await;
-        }
-        let shown = if statement.starts_with(&[Keyword::COPY]) { &statement.sql } else { "COMMIT" };
-        exec_from_commands(&Substitute { ctx: &self.ctx, then }, vec![shown.to_owned()], print).await
-    }
+fn no_rows(ctx: &SessionContext) -> Result<DataFrame> {
+    Ok(DataFrame::new(ctx.state(), LogicalPlanBuilder::empty(false).build()?))
 }
 
 fn tracked(pool: impl MemoryPool, top: usize) -> Arc<dyn MemoryPool> {
@@ -185,42 +176,28 @@ fn config(args: &Session) -> Result<SessionConfig> {
         .with_option_extension(SkewJoinConfig::default()))
 }
 
-/// What to do in place of the plan that datafusion-cli made.
-enum Then<'a> {
-    Print(&'a str),
-    Discard(&'a str),
-    Stop,
-}
-
-struct Substitute<'a> {
-    ctx: &'a SessionContext,
-    then: Then<'a>,
-}
+/// A session in which datafusion-cli plans a statement, and nothing runs.
+struct PlanOnly<'a>(&'a SessionContext);
 
 #[async_trait]
-impl CliSessionContext for Substitute<'_> {
+impl CliSessionContext for PlanOnly<'_> {
     fn task_ctx(&self) -> Arc<TaskContext> {
-        self.ctx.task_ctx()
+        self.0.task_ctx()
     }
 
     fn session_state(&self) -> SessionState {
-        self.ctx.state()
+        self.0.state()
     }
 
     fn register_object_store(&self, url: &Url, store: Arc<dyn ObjectStore>) -> Option<Arc<dyn ObjectStore>> {
-        self.ctx.register_object_store(url, store)
+        self.0.register_object_store(url, store)
     }
 
     fn register_table_options_extension_from_scheme(&self, scheme: &str) {
-        self.ctx.register_table_options_extension_from_scheme(scheme);
+        self.0.register_table_options_extension_from_scheme(scheme);
     }
 
     async fn execute_logical_plan(&self, _: LogicalPlan) -> Result<DataFrame> {
-        match self.then {
-            Then::Print(sql) => return self.ctx.sql_with_hints(sql).await,
-            Then::Discard(sql) => drop(self.ctx.sql_with_hints(sql).await?.collect().await?),
-            Then::Stop => {}
-        }
-        Ok(DataFrame::new(self.ctx.state(), LogicalPlanBuilder::empty(false).build()?))
+        no_rows(self.0)
     }
 }

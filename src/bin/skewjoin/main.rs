@@ -8,6 +8,7 @@ mod compare;
 mod data;
 mod engine;
 mod explain;
+mod print;
 mod repl;
 mod same_rows;
 mod script;
@@ -69,6 +70,6 @@ async fn shell(engine: Engine, shell: Shell) -> Result<ExitCode> {
             std::env::home_dir().map(|home| home.join(".datafusionrc")).filter(|file| file.exists());
         input.file = shell.rc.unwrap_or(default.into_iter().collect());
     }
-    engine.print_all(script::statements(&input, &engine)?, &print).await?;
+    print::all(&engine, script::statements(&input, &engine)?, &print).await?;
     if interactive { repl::run(&engine, &mut print).await } else { Ok(ExitCode::SUCCESS) }
 }

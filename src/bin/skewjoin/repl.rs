@@ -69,7 +69,7 @@ pub async fn run(engine: &Engine, print: &mut PrintOptions) -> Result<ExitCode> 
     if !std::io::stdin().is_terminal() {
         let text = script::decode(std::io::stdin(), "standard input")?;
         let statements = script::split(&text, engine.dialect()?.as_ref())?;
-        engine.print_all(statements, print).await?;
+        crate::print::all(engine, statements, print).await?;
         return Ok(ExitCode::SUCCESS);
     }
     let external = |error| DataFusionError::External(Box::new(error));
@@ -112,12 +112,12 @@ async fn enter(engine: &Engine, line: &str, print: &mut PrintOptions) -> Result<
                 }
                 Command::Include(Some(file)) => {
                     let input = crate::args::Input { commands: Vec::new(), file: vec![file.into()] };
-                    engine.print_all(script::statements(&input, engine)?, print).await?;
+                    crate::print::all(engine, script::statements(&input, engine)?, print).await?;
                 }
                 other => other.execute(&engine.ctx, print).await?,
             }
             Vec::new()
         }
     };
-    engine.print_all(statements, print).await.map(|()| true)
+    crate::print::all(engine, statements, print).await.map(|()| true)
 }
