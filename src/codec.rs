@@ -11,6 +11,7 @@ use datafusion::common::{
     DataFusionError, JoinSide, Result, internal_datafusion_err, not_impl_err, plan_err,
 };
 use datafusion::execution::TaskContext;
+use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr_common::physical_expr::proto_decode::PhysicalExprDecodeCtx;
 use datafusion::physical_expr_common::physical_expr::proto_encode::PhysicalExprEncodeCtx;
@@ -24,6 +25,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use crate::filters::Lenient;
+use crate::fold::{Folding, Measure, Output, scale_function};
 use crate::join::{Condition, JoinDefinition, Key, Nulls, Plan, PlannedStrategy, Planning, filter_schema};
 use crate::operators::{HintNotesExec, Join, KeyFilterExec, NarrowExec, Placement, SpillScopeExec};
 use crate::salt::{ReplicateExec, SaltExec, SaltLayout, Salting};
@@ -58,7 +60,7 @@ struct Envelope {
     /// A salt's keys; or a join's, left and right in turn, and then its filter.
     #[prost(message, repeated, tag = "3")]
     exprs: Vec<PhysicalExprNode>,
-    /// An Arrow stream: the values of a salt's hot keys, or the schema to narrow to.
+    /// An Arrow stream: the values of a salt's hot keys, or the schema to narrow or fold to.
     #[prost(bytes, tag = "4")]
     batch: Vec<u8>,
 }
@@ -88,6 +90,8 @@ struct JoinNode {
     strategy: PlannedStrategy,
     planning: Planning,
     salting: Option<Salting>,
+    /// The outputs and the weighted inputs of a join that may fold.
+    folding: Option<(Vec<Output>, PerSide<bool>)>,
 }
 
 impl JoinNode {
@@ -106,6 +110,7 @@ impl JoinNode {
             strategy: join.strategy,
             planning: Planning::clone(&join.planning),
             salting: join.salting.clone(),
+            folding: join.folding.as_ref().map(|folding| (folding.outputs.clone(), folding.weighted)),
         };
         let keys = condition.key_pairs().into_iter().flat_map(<[_; 2]>::from);
         (node, keys.chain(condition.filter.map(|filter| Arc::clone(filter.expression()))).collect())
@@ -115,6 +120,7 @@ impl JoinNode {
     fn decode(
         self,
         inputs: PerSide<Plan>,
+        batch: &[u8],
         mut next_expr: impl FnMut(&Schema) -> Result<PhysicalExprRef>,
     ) -> Result<Plan> {
         let Self { three_valued, projection, fetch, .. } = self;
@@ -136,6 +142,9 @@ impl JoinNode {
         let definition = JoinDefinition { inputs, join_type, condition, three_valued, projection, fetch };
         let mut join = Join::new(definition, self.strategy, self.planning);
         (join.salting, join.placement) = (self.salting, Placement::Apart);
+        if let Some((outputs, weighted)) = self.folding {
+            join.folding = Some(Arc::new(Folding { outputs, weighted, schema: read_batch(batch)?.schema() }));
+        }
         join.into_plan()
     }
 }
@@ -156,6 +165,9 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
         let node = if let Some(join) = Join::of(plan.as_ref()) {
             let node;
             (node, exprs) = JoinNode::encode(join);
+            if join.folding.is_some() {
+                envelope.batch = write_batch(&RecordBatch::new_empty(plan.schema()))?;
+            }
             Node::Join(Box::new(node))
         } else if let Some(salt) = plan.downcast_ref::<SaltExec>() {
             exprs.clone_from(&salt.keys);
@@ -212,7 +224,7 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
         Ok(match serde_json::from_str(&envelope.node).map_err(external)? {
             Node::Join(join) => {
                 let [left, right] = take_function_args(name, inputs.iter().cloned())?;
-                join.decode(PerSide::new(left, right), next_expr)?
+                join.decode(PerSide::new(left, right), &envelope.batch, next_expr)?
             }
             Node::Salt(side, mut layout) => {
                 let schema = input()?.schema();
@@ -230,6 +242,17 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
             Node::KeyFilter => input()?,
             Node::Notes(notes) => Arc::new(HintNotesExec::new(input()?, notes)),
         })
+    }
+
+    fn try_decode_udf(&self, name: &str, _: &[u8]) -> Result<Arc<ScalarUDF>> {
+        Some(scale_function())
+            .filter(|function| function.name() == name)
+            .ok_or_else(|| unknown_function(name))
+    }
+
+    fn try_decode_udaf(&self, name: &str, _: &[u8]) -> Result<Arc<AggregateUDF>> {
+        let mut functions = Measure::ALL.into_iter().map(Measure::weighted);
+        functions.find(|function| function.name() == name).ok_or_else(|| unknown_function(name))
     }
 
     fn try_encode_expr(
@@ -256,6 +279,12 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
             _ => not_impl_err!("this is not an expression of datafusion-skewjoin"),
         }
     }
+}
+
+fn unknown_function(name: &str) -> DataFusionError {
+    DataFusionError::NotImplemented(format!(
+        "the function {name} is not registered, and not one of datafusion-skewjoin"
+    ))
 }
 
 const LENIENT: &[u8] = b"datafusion-skewjoin lenient filter";

@@ -86,6 +86,8 @@ pub struct SkewJoinConfig {
     pub skew_factor: Option<f64>,
     /// Salt a key only if its partition would be over this size.
     pub skew_min_bytes: Option<usize>,
+    /// Whether a join beneath an aggregate may merge rows rather than form their pairs.
+    pub fold: bool,
     /// Also record hot keys, NULLs and unmatched rows of every join, at some cost in time.
     pub diagnostics: bool,
     /// The memory that the process may use, half of which its joins take where the memory pool has
@@ -108,6 +110,7 @@ impl Default for SkewJoinConfig {
             skew_split: true,
             skew_factor: None,
             skew_min_bytes: None,
+            fold: true,
             diagnostics: false,
             machine_memory: MachineMemory::Detected,
             cluster_tasks: None,
@@ -286,6 +289,7 @@ settings! {
     skew_split: "Whether to salt the hot keys of shuffle joins",
     skew_factor: "Salt a key only if its partition would be over this many times the median",
     skew_min_bytes: "Salt a key only if its partition would be over this size",
+    fold: "Whether a join beneath an aggregate may merge rows rather than form their pairs",
     diagnostics: "Also record hot keys, NULLs and unmatched rows of every join",
     machine_memory: "The memory that the process may use; auto: that of the machine or container",
 }

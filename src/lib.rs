@@ -9,6 +9,7 @@ mod diagnose;
 mod distributed;
 mod driver;
 mod filters;
+mod fold;
 mod hints;
 mod join;
 mod kernel;
@@ -34,11 +35,13 @@ pub use operators::{
     AdaptiveJoinExec, BroadcastHashJoinExec, HintNotesExec, JoinExec, KeyFilterExec, NarrowExec,
     ShuffleJoinExec, SpillScopeExec,
 };
-pub use report::{HotKey, InputReport, JoinReport, PartitionReport, SaltingReport, Strategy, TaskReport};
+pub use report::{
+    FoldReport, HotKey, InputReport, JoinReport, PartitionReport, SaltingReport, Strategy, TaskReport,
+};
 pub use rules::{
-    ApplyJoinHints, HideNullSafeKeys, IsolateGroupingSets, KeepJoinOrder, LowerMarkers, PlaceKeyFilters,
-    PlaceSpillScope, PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers,
-    RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
+    ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepJoinOrder, LowerMarkers,
+    PlaceKeyFilters, PlaceSpillScope, PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition,
+    RaiseMarkers, RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
 };
 pub use salt::{KeyProfile, ReplicateExec, SaltExec, SaltingExec};
 pub use session::{SkewJoinContext, SkewJoinExt};

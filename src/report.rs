@@ -89,6 +89,16 @@ pub struct SaltingReport {
     pub unsplit: Option<String>,
 }
 
+/// How a join beneath an aggregate merged its input rows, so as not to form their pairs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FoldReport {
+    /// The rows, of either side, that were folded.
+    pub rows_before: usize,
+    /// The rows that they became.
+    pub rows_after: usize,
+}
+
 /// The rows of one partition of a join.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -147,6 +157,10 @@ pub struct JoinReport {
     pub pairs_tested: usize,
     /// Whether partners were found by searching a bound, or through an index for each branch of an `OR`.
     pub searched: bool,
+    /// Set if the join folded rows. `output_rows` then counts a folded row once.
+    pub folded: Option<FoldReport>,
+    /// Why a join that at least doubled its rows folded none.
+    pub unfolded: Option<String>,
 }
 
 impl JoinReport {
@@ -177,6 +191,8 @@ impl JoinReport {
             spilled_rows: 0,
             pairs_tested: 0,
             searched: false,
+            folded: None,
+            unfolded: None,
         }
     }
 

@@ -17,9 +17,9 @@ use datafusion::prelude::SessionContext;
 use crate::config::SkewJoinConfig;
 use crate::hints::Declarations;
 use crate::rules::{
-    ApplyJoinHints, HideNullSafeKeys, IsolateGroupingSets, KeepJoinOrder, LowerMarkers, PlaceKeyFilters,
-    PlaceSpillScope, Placeholder, PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers,
-    RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
+    ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepJoinOrder, LowerMarkers,
+    PlaceKeyFilters, PlaceSpillScope, Placeholder, PlanAdaptiveJoin, PlanSubqueryTests,
+    PushFiltersByPosition, RaiseMarkers, RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
 };
 use crate::salt::{KeyProfile, KnownKeys, sample};
 
@@ -81,9 +81,9 @@ fn add_physical_rules(rules: &mut Vec<PhysicalRule>) {
         let ours = PushFiltersByPosition::new(phase);
         position(rules, ours.name()).inspect(|at| rules[*at] = Arc::new(ours));
     }
-    position(rules, "FilterPushdown(Post)")
-        .filter(|at| *at > joins)
-        .inspect(|at| rules.insert(*at, Arc::new(PlaceKeyFilters)));
+    if let Some(at) = position(rules, "FilterPushdown(Post)").filter(|at| *at > joins) {
+        rules.splice(at..at, [Arc::new(FoldJoins) as PhysicalRule, Arc::new(PlaceKeyFilters)]);
+    }
     rules.insert(position(rules, "SanityCheckPlan").unwrap_or(rules.len()), Arc::new(PlaceSpillScope));
 }
 

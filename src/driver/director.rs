@@ -15,6 +15,7 @@ use super::run::{Job, Round, Rounds};
 use super::shuffle::ShufflePlanner;
 use super::stats::{Outcome, Stats};
 use crate::filters::DynamicFilters;
+use crate::fold::{Folding, Weigher, Wide};
 use crate::join::{Choice, Emit, JoinDefinition, Planning};
 use crate::kernel::{JoinSpec, MAX_ROWS, Prober, Resources};
 use crate::report::Strategy;
@@ -29,8 +30,17 @@ pub(crate) type Inputs = PerSide<Vec<Batches>>;
 pub(super) struct Stage {
     pub prober: Arc<Prober>,
     /// Set if some probe rows belong to partitions on disk.
-    pub router: Option<Arc<Router>>,
+    router: Option<Arc<Router>>,
+    /// Set if the table holds wide rows. Probe rows are then routed and widened as they are read.
+    pub wide: Option<Wide>,
     _memory: Lease,
+}
+
+impl Stage {
+    /// Sets aside the probe rows that belong to partitions on disk.
+    pub fn resident_part(&self, batch: RecordBatch) -> Result<RecordBatch> {
+        self.router.as_ref().map_or(Ok(batch.clone()), |router| router.keep_resident(batch))
+    }
 }
 
 /// All that one execution of a join knows.
@@ -38,6 +48,9 @@ pub(super) struct Stage {
 pub(crate) struct Director {
     pub(super) spec: Arc<JoinSpec>,
     pub(super) planning: Arc<Planning>,
+    /// Set if the join may fold, with what makes its output where it doesn't.
+    pub(super) folding: Option<Arc<Folding>>,
+    pub(super) weigher: Option<Arc<Weigher>>,
     /// Set if this directs just one partition of the operator.
     pub(super) partition: Option<usize>,
     pub(super) context: Arc<TaskContext>,
@@ -66,7 +79,26 @@ impl Director {
     ) -> Self {
         let spill_metrics = SpillMetrics::new(&stats.metrics, 0);
         let build_time = MetricBuilder::new(&stats.metrics).subset_time("build_time", 0);
-        Self { spec, planning, partition: None, context, budget, stats, filters, spill_metrics, build_time }
+        let (folding, weigher, partition) = (None, None, None);
+        Self {
+            spec,
+            planning,
+            folding,
+            weigher,
+            partition,
+            context,
+            budget,
+            stats,
+            filters,
+            spill_metrics,
+            build_time,
+        }
+    }
+
+    /// The director of a join that gives rows as `folding` says.
+    pub fn folding(self, folding: Option<Arc<Folding>>) -> Self {
+        let weigher = folding.as_ref().map(|folding| Arc::new(folding.narrow(&mut self.spec.join.clone())));
+        Self { folding, weigher, ..self }
     }
 
     /// The director of one of so many partitions, each of which runs a join of its own.
@@ -227,26 +259,35 @@ impl Director {
     pub(super) async fn build(
         &self,
         emit: Emit,
-        rows: (Side, Vec<RecordBatch>),
+        (build, mut batches): (Side, Vec<RecordBatch>),
         mut memory: Lease,
         router: Option<Arc<Router>>,
     ) -> Result<Arc<Stage>> {
         let _timer = self.build_time.timer();
-        let (spec, tally) = (Arc::clone(&self.spec), Arc::clone(&self.stats.tally));
+        let wide = self.fold_build(build, &mut batches).await?;
+        let (spec, tally) =
+            (Arc::clone(wide.as_ref().map_or(&self.spec, |wide| &wide.spec)), Arc::clone(&self.stats.tally));
         let resources = Resources {
             workers: self.workers(),
             spare_bytes: self.budget.spare(),
             batch_size: self.batch_size(),
         };
-        let prober = Arc::new(Prober::build(spec, emit, rows, resources, tally).await?);
+        let prober = Arc::new(Prober::build(spec, emit, (build, batches), resources, tally).await?);
         memory.settle(prober.bytes());
-        Ok(Arc::new(Stage { prober, router, _memory: memory }))
+        Ok(Arc::new(Stage { prober, router, wide, _memory: memory }))
     }
 
     /// Has the workers probe a table, then emit its remaining rows. Returns when they are done.
     pub(super) async fn probe(&self, stage: Arc<Stage>, streams: Vec<Batches>, rounds: &mut Rounds) {
-        let items = |stream: Batches| {
+        let count = streams.len();
+        let items = |mut stream: Batches| {
             let stage = Arc::clone(&stage);
+            if let Some(wide) = &stage.wide {
+                let routing = Arc::clone(&stage);
+                stream = stream.map(move |batch| routing.resident_part(batch?)).boxed();
+                let folder = Arc::clone(&wide.folders[stage.prober.probe_side()]);
+                stream = self.fold_probe(folder, &stage.prober, stream, count);
+            }
             catching(stream).map_ok(move |batch| (Arc::clone(&stage), batch)).map_err(Arc::new).boxed()
         };
         let inputs = Round::Inputs(streams.into_iter().map(items).collect());

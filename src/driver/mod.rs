@@ -7,6 +7,7 @@
 mod board;
 mod decide;
 mod director;
+mod folding;
 mod input;
 mod lanes;
 mod merge;

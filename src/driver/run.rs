@@ -77,7 +77,15 @@ impl Run {
             if let Some(sequel) = self.sequel.get() {
                 let mut rows = sequel.execute(worker, Arc::clone(&self.director.context))?;
                 while let Some(batch) = rows.next().await {
-                    emitter.emit(batch?).await;
+                    let batch = batch?;
+                    emitter
+                        .emit(
+                            self.director
+                                .weigher
+                                .as_ref()
+                                .map_or(Ok(batch.clone()), |weigher| weigher.weigh(&batch))?,
+                        )
+                        .await;
                 }
             }
             Ok(())
@@ -127,6 +135,23 @@ impl Run {
         work: Work<Item, Job>,
         output: &mut Vec<RecordBatch>,
     ) -> Result<Vec<(Job, usize)>> {
+        let (Work::Item((stage, _))
+        | Work::Step(Job::Scan(stage) | Job::Expand(stage, _) | Job::Probe(stage, _), _)) = &work;
+        let weigher =
+            stage.wide.as_ref().map(|wide| &wide.weigher).or(self.director.weigher.as_ref()).cloned();
+        let jobs = self.run_kernel(worker, work, output)?;
+        if let Some(weigher) = weigher {
+            *output = output.iter().map(|batch| weigher.weigh(batch)).collect::<Result<_>>()?;
+        }
+        Ok(jobs)
+    }
+
+    fn run_kernel(
+        &self,
+        worker: usize,
+        work: Work<Item, Job>,
+        output: &mut Vec<RecordBatch>,
+    ) -> Result<Vec<(Job, usize)>> {
         let (stage, batch) = match work {
             Work::Step(Job::Scan(stage), step) => {
                 return stage.prober.scan(step, output).map(|()| Vec::new());
@@ -139,10 +164,7 @@ impl Run {
                 if self.director.partition.is_none() {
                     self.director.stats.facts.lock().add_rows(worker, batch.num_rows());
                 }
-                let batch = match &stage.router {
-                    Some(router) => router.keep_resident(batch)?,
-                    None => batch,
-                };
+                let batch = if stage.wide.is_some() { batch } else { stage.resident_part(batch)? };
                 (stage, batch)
             }
         };

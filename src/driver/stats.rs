@@ -9,7 +9,7 @@ use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricValue, M
 use parking_lot::Mutex;
 
 use crate::kernel::{JoinSpec, Tally};
-use crate::report::Strategy;
+use crate::report::{FoldReport, Strategy};
 use crate::salt::{KeySketch, Salting, is_copy};
 use crate::side::{PerSide, Side};
 use crate::size::Size;
@@ -34,6 +34,7 @@ pub(crate) struct Facts {
     pub partition_rows: Vec<usize>,
     /// The join's salt, or why it has none, if it chose to shuffle while running.
     pub salting: Option<Salting>,
+    pub folded: Option<FoldReport>,
     /// The record of the join beneath that shuffle.
     pub shuffled: Option<Arc<Stats>>,
 }

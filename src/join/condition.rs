@@ -1,5 +1,6 @@
 //! A join's condition: keys that are looked up, and a filter on the pairs that they find.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Schema, SchemaRef};
@@ -14,7 +15,7 @@ use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter};
 use serde::{Deserialize, Serialize};
 
-use super::columns::{replace_columns, value_type};
+use super::columns::{column, replace_columns, value_type};
 use crate::side::{PerSide, Side};
 
 /// What a NULL in a key matches.
@@ -122,6 +123,36 @@ pub(crate) struct Condition {
 impl Condition {
     pub fn key_exprs(&self, side: Side) -> Vec<PhysicalExprRef> {
         self.keys.iter().map(|key| Arc::clone(&key.exprs[side])).collect()
+    }
+
+    /// The columns of one input that it tests, ascending.
+    pub fn columns(&self, side: Side) -> Vec<usize> {
+        let keys =
+            self.keys.iter().flat_map(|key| collect_columns(&key.exprs[side])).map(|column| column.index());
+        let filter = self.filter.iter().flat_map(JoinFilter::column_indices);
+        let filter = filter.filter(|column| Side::of(column.side) == Some(side)).map(|column| column.index);
+        keys.chain(filter).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// Follows the columns of one input to their places in `inputs`.
+    pub fn move_columns(
+        &mut self,
+        side: Side,
+        inputs: &PerSide<SchemaRef>,
+        place: impl Fn(usize) -> usize,
+    ) -> Result<()> {
+        for key in &mut self.keys {
+            key.exprs[side] =
+                replace_columns(&key.exprs[side], |old| Ok(column(&inputs[side], place(old.index()))))?;
+        }
+        if let Some(filter) = self.filter.take() {
+            let mut columns = filter.column_indices().to_vec();
+            for column in columns.iter_mut().filter(|column| Side::of(column.side) == Some(side)) {
+                column.index = place(column.index);
+            }
+            self.set_filter(Arc::clone(filter.expression()), columns, inputs);
+        }
+        Ok(())
     }
 
     pub fn key_pairs(&self) -> Vec<(PhysicalExprRef, PhysicalExprRef)> {

@@ -16,6 +16,7 @@ use futures::future::{BoxFuture, FutureExt};
 use super::Resources;
 use super::arena::{Arena, Region};
 use super::gather::{Pick, gather, gather_values, pick_nulls};
+use super::ones::{is_ones, ones};
 use super::parallel::{joined, morsels, parallel};
 
 /// Arrays with 32-bit offsets are concatenated only below this size.
@@ -48,6 +49,10 @@ impl Column {
     pub async fn assemble(data_type: &DataType, chunks: Vec<ArrayRef>, how: &Arrangement) -> Result<Self> {
         if chunks.is_empty() {
             return Ok(Column::Whole(new_empty_array(data_type)));
+        }
+        // One such row gathers like any number of them.
+        if chunks.iter().all(|chunk| is_ones(chunk)) {
+            return Ok(Column::Whole(ones(1)));
         }
         if data_type.is_primitive() || matches!(data_type, DataType::Utf8View | DataType::BinaryView) {
             return Ok(Column::Whole(assemble_flat(chunks, how).await?));

@@ -14,6 +14,7 @@ use datafusion::common::Result;
 
 use super::cpu::{CACHED_BYTES, PREFETCH_ROWS, Simd, prefetch};
 use super::hot::once_if_hot;
+use super::ones::{is_ones, ones};
 
 /// The rows that one side contributes to a batch.
 #[derive(Clone)]
@@ -50,6 +51,9 @@ impl Pick<'_> {
 }
 
 pub(super) fn gather(array: &ArrayRef, pick: &Pick) -> Result<ArrayRef> {
+    if is_ones(array) {
+        return Ok(ones(pick.len()));
+    }
     if let Pick::Range(rows) = pick {
         let whole = rows.len() == array.len();
         return Ok(if whole { Arc::clone(array) } else { array.slice(rows.start as usize, rows.len()) });

@@ -72,6 +72,17 @@ impl Prober {
         self.table.rows() == 0 && !self.emit.preserves(self.probe_side())
     }
 
+    pub fn rows(&self) -> usize {
+        self.table.rows()
+    }
+
+    /// The pairs to go through for a probe row, if its keys are as common as the table's.
+    pub fn fan_out(&self) -> usize {
+        let is_searched = !matches!(self.shortcut, None | Some(Shortcut::Runs(_)));
+        let pairs = || self.table.runs().map(|run| run.len().pow(2)).sum::<usize>();
+        if is_searched { 1 } else { pairs() / self.table.rows().max(1) }
+    }
+
     /// The least and the greatest code in the table, read as signed; `None` if it has no keys.
     pub fn code_range(&self) -> Option<[i64; 2]> {
         self.table.code_range()
@@ -323,7 +334,7 @@ impl Prober {
         residual.test(&pairs)
     }
 
-    fn probe_side(&self) -> Side {
+    pub fn probe_side(&self) -> Side {
         self.build.other()
     }
 

@@ -7,6 +7,7 @@ use datafusion::physical_expr_common::physical_expr::fmt_sql;
 use datafusion::physical_plan::DisplayFormatType;
 
 use super::join::Join;
+use crate::fold::Merge;
 use crate::join::{Key, Nulls, Parts, column};
 use crate::report::JoinReport;
 use crate::side::Side;
@@ -53,7 +54,14 @@ fn definition(join: &Join, report: &JoinReport, tree: bool) -> Vec<(&'static str
         fields.extend(parts.map(|(name, terms)| (name, list(terms.iter().map(show).collect()))));
         fields.extend(conjunction_opt(rest).map(|rest| ("filter", show(&rest))));
     }
-    if let Some(columns) = definition.projection.as_ref().filter(|_| !tree) {
+    if let Some(folding) = join.folding.as_ref().filter(|_| !tree) {
+        let outputs =
+            folding.outputs.iter().zip(folding.schema.fields()).map(|(output, field)| match output.merge {
+                Merge::Needed => field.name().clone(),
+                merge => format!("{}({})", format!("{merge:?}").to_lowercase(), field.name()),
+            });
+        fields.push(("may_fold", list(outputs.chain(["weight".to_owned()]).collect())));
+    } else if let Some(columns) = definition.projection.as_ref().filter(|_| !tree) {
         let schema = definition.full_schema();
         fields
             .push(("projection", list(columns.iter().map(|index| show(&column(&schema, *index))).collect())));
@@ -82,6 +90,10 @@ fn outcome(report: &JoinReport) -> Vec<(&'static str, String)> {
         fields.extend(report.inputs[side].size.map(|size| (name, size.to_string())));
     }
     fields.extend(report.strategy.map(|_| ("reason", format!("\"{}\"", report.reason))));
+    fields.extend(
+        report.folded.map(|rows| ("folded", format!("{} rows to {}", rows.rows_before, rows.rows_after))),
+    );
+    fields.extend(report.unfolded.as_ref().map(|why| ("unfolded", format!("\"{why}\""))));
     if let Some(salting) = &report.salting {
         fields.push(("salted_keys", salting.salted_keys.to_string()));
         if !salting.hottest.is_empty() {

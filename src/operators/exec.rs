@@ -84,7 +84,7 @@ pub struct JoinExec<K> {
 impl<K: Kind> JoinExec<K> {
     pub(super) fn try_new(join: Join) -> Result<Self> {
         let properties = PlanProperties::new(
-            join.definition.equivalences(join.ordered_side())?,
+            join.equivalences()?,
             Partitioning::UnknownPartitioning(join.partitions()),
             EmissionType::Both,
             Boundedness::Bounded,
@@ -240,6 +240,6 @@ impl<K: Kind> ExecutionPlan for JoinExec<K> {
     }
 
     fn try_swapping_with_projection(&self, projection: &ProjectionExec) -> Result<Option<Plan>> {
-        try_embed_projection(projection, self)
+        if self.join.folding.is_some() { Ok(None) } else { try_embed_projection(projection, self) }
     }
 }

@@ -3,12 +3,15 @@
 use std::sync::{Arc, OnceLock};
 
 use datafusion::common::{Result, Statistics};
+use datafusion::physical_expr::EquivalenceProperties;
+use datafusion::physical_expr::equivalence::ProjectionMapping;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, StatisticsArgs};
 
 use super::exec::{AdaptiveJoinExec, BroadcastHashJoinExec, ShuffleJoinExec};
 use crate::driver::{Shuffle, Stats};
 use crate::filters::DynamicFilters;
+use crate::fold::Folding;
 use crate::join::{JoinDefinition, Plan, PlannedStrategy, Planning};
 use crate::salt::{KeyProfile, Salting, salted_join};
 use crate::side::{PerSide, Side};
@@ -33,6 +36,8 @@ pub(crate) struct Join {
     /// For shuffled inputs: whether the last key is a salt, or why not.
     pub salting: Option<Salting>,
     pub filters: DynamicFilters,
+    /// Set if the join may fold. It then gives these columns, which are made from the definition's.
+    pub folding: Option<Arc<Folding>>,
     /// Whether a sort holds the output, and charges each batch for all that it keeps alive.
     pub feeds_sort: bool,
     pub(super) stats: Arc<Stats>,
@@ -50,6 +55,7 @@ impl Join {
             known: PerSide::default(),
             salting: None,
             filters: DynamicFilters::default(),
+            folding: None,
             feeds_sort: false,
             stats: Arc::default(),
             estimator: Arc::default(),
@@ -93,6 +99,26 @@ impl Join {
         }
     }
 
+    /// A copy that hasn't run, for other inputs and outputs.
+    pub fn folding_as(&self, definition: JoinDefinition, folding: Folding) -> Self {
+        let (stats, estimator) = Default::default();
+        Self { definition, folding: Some(Arc::new(folding)), stats, estimator, ..self.clone() }
+    }
+
+    /// For each output column, the input column that a filter on it may be moved to.
+    pub fn columns(&self) -> Vec<Option<(Side, usize)>> {
+        self.folding
+            .as_ref()
+            .map_or_else(|| self.definition.columns(), |folding| folding.columns(&self.definition))
+    }
+
+    pub(super) fn equivalences(&self) -> Result<EquivalenceProperties> {
+        let known = self.definition.equivalences(self.ordered_side())?;
+        let Some(folding) = &self.folding else { return Ok(known) };
+        let needed = ProjectionMapping::from_indices(&folding.needed(&self.definition), known.schema())?;
+        Ok(known.project(&needed, Arc::clone(&folding.schema)))
+    }
+
     pub fn partitions(&self) -> usize {
         let of = |side: Side| self.definition.inputs[side].output_partitioning().partition_count();
         match self.strategy {
@@ -123,7 +149,12 @@ impl Join {
             }
         };
         let statistics = Arc::unwrap_or_clone(estimator.statistics_from_inputs(inputs, args)?);
-        Ok(statistics.project(projection.as_ref()).with_fetch(*fetch, 0, 1)?.to_inexact())
+        let mut statistics = statistics.project(projection.as_ref()).with_fetch(*fetch, 0, 1)?.to_inexact();
+        if let Some(folding) = &self.folding {
+            statistics = statistics.project(Some(&folding.needed(&self.definition)));
+            statistics.column_statistics.resize_with(folding.schema.fields().len(), Default::default);
+        }
+        Ok(statistics)
     }
 }
 

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use super::deliver::deliver;
 use super::join::{Join, Placement, plan_shuffle};
 use crate::driver::{Director, Inputs, Tap};
+use crate::fold::with_plain_weights;
 use crate::join::{Algorithm, Choice, Limit, PlannedStrategy};
 use crate::kernel::JoinSpec;
 use crate::salt::Salting;
@@ -42,7 +43,7 @@ impl Launcher {
     ) -> Result<SendableRecordBatchStream> {
         let mut partitions = self.0.lock();
         if partitions.is_empty() {
-            partitions.extend(start(join, context)?.into_iter().map(Some));
+            partitions.extend(start(join, Arc::clone(&schema), context)?.into_iter().map(Some));
         }
         let name = join.name();
         // A second run would find its scans used up, or share the rows out differently.
@@ -65,19 +66,20 @@ impl Launcher {
 }
 
 /// The streams of all partitions. None does anything until it is polled.
-fn start(join: &Join, context: &Arc<TaskContext>) -> Result<Vec<Batches>> {
+fn start(join: &Join, schema: SchemaRef, context: &Arc<TaskContext>) -> Result<Vec<Batches>> {
     let (mut definition, partitions) = (join.definition.clone(), join.partitions());
     if join.salting.as_ref().is_some_and(|salting| salting.is_implied_on(partitions)) {
         definition.condition.keys.pop();
     }
     let spec =
         Arc::new(JoinSpec { ordered: join.ordered_side().is_some(), ..JoinSpec::try_new(definition)? });
-    let (inputs, schema) = (open(join, &spec, context), Arc::clone(&spec.schema));
+    let inputs = open(join, &spec, context);
     let own_context = join_context(context, join.planning.config.machine_memory)?;
     let peak = MetricBuilder::new(&join.stats.metrics).global_gauge("peak_mem_used");
     let budget = Budget::open(join.name(), &own_context, peak);
     let (planning, stats) = (Arc::clone(&join.planning), Arc::clone(&join.stats));
-    let director = Director::new(spec, planning, own_context, budget, stats, join.filters.clone());
+    let director = Director::new(spec, planning, own_context, budget, stats, join.filters.clone())
+        .folding(join.folding.clone());
     let sharing = match join.strategy {
         PlannedStrategy::Lanes(choice) => return Ok(director.lanes(choice, inputs)),
         PlannedStrategy::Copartitioned(algorithm) => {
@@ -157,6 +159,7 @@ fn open(join: &Join, spec: &Arc<JoinSpec>, context: &Arc<TaskContext>) -> Inputs
             PlannedStrategy::Lanes(choice) => side != choice.first,
             strategy => matches!(strategy, PlannedStrategy::Copartitioned(_)),
         };
+        let is_weighted = join.folding.as_ref().is_some_and(|folding| folding.weighted[side]);
         let open = |partition| {
             let tap = Tap {
                 side,
@@ -167,8 +170,10 @@ fn open(join: &Join, spec: &Arc<JoinSpec>, context: &Arc<TaskContext>) -> Inputs
             let (input, context, stats) = (Arc::clone(input), Arc::clone(context), Arc::clone(&join.stats));
             // Some operators set to work when executed, so wait until the rows are wanted.
             let stream = stream::once(async move { input.execute(partition, context) });
-            let record =
-                move |batch: Result<_>| batch.and_then(|batch| stats.record(&tap, &batch).map(|()| batch));
+            let record = move |batch: Result<_>| {
+                let batch = if is_weighted { with_plain_weights(&batch?)? } else { batch? };
+                stats.record(&tap, &batch).map(|()| batch)
+            };
             stream.try_flatten().map(record).boxed()
         };
         (0..input.output_partitioning().partition_count()).map(open).collect()

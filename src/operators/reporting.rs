@@ -40,6 +40,7 @@ impl Join {
         let facts = self.stats.facts.lock();
         let Some(outcome) = facts.outcome.clone() else { return report };
         let (mut sizes, inner) = (facts.inputs, facts.shuffled.clone());
+        report.folded = facts.folded;
         report.salting = report.salting.or(facts.salting.clone().map(|salting| salting.report));
         drop(facts);
 
@@ -93,7 +94,20 @@ impl Join {
             output_rows: output_rows(&metrics, partition),
         };
         report.partitions = (0..self.partitions()).map(partition).collect();
+        let explodes = report.fan_out().is_some_and(|fan_out| fan_out >= 2.0);
+        report.unfolded =
+            (explodes && report.folded.is_none()).then(|| self.why_unfolded(&report).to_owned());
         report
+    }
+
+    fn why_unfolded(&self, report: &JoinReport) -> &'static str {
+        match &self.planning.config {
+            config if !config.fold => "skewjoin.fold is off",
+            config if config.diagnostics => "skewjoin.diagnostics is on",
+            _ if report.salting.is_some() => "the join shuffles",
+            _ if self.folding.is_some() => "too few rows agree in all the columns that are still needed",
+            _ => "it doesn't feed just count, sum, avg, min, max or DISTINCT",
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod candidate;
 mod cluster;
 mod estimate;
 mod filter_pushdown;
+mod fold;
 mod grouping_sets;
 mod hints;
 mod key_filters;
@@ -24,6 +25,7 @@ pub use broadcast::SelectBroadcastJoin;
 #[cfg(feature = "distributed")]
 pub(crate) use estimate::estimate;
 pub use filter_pushdown::PushFiltersByPosition;
+pub use fold::FoldJoins;
 pub use grouping_sets::IsolateGroupingSets;
 pub use hints::ApplyJoinHints;
 pub use key_filters::PlaceKeyFilters;

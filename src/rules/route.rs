@@ -34,12 +34,12 @@ pub(super) fn route(
         return Ok(vec![None; children.len()]);
     }
     if let Some(join) = Join::of(node.as_ref()) {
-        return through_join(&join.definition, filter);
+        return through_join(&join.definition, &join.columns(), filter);
     }
     if node.is::<HashJoinExec>()
         && let Some(join) = JoinDefinition::of_stock(node)?
     {
-        return through_join(&join, filter);
+        return through_join(&join, &join.columns(), filter);
     }
     let same_place = |child: &Plan| substitute(filter, |index| Some(column(&child.schema(), index)));
     if let Some(projection) = node.downcast_ref::<ProjectionExec>() {
@@ -86,8 +86,12 @@ pub(super) fn route(
     moved.collect()
 }
 
-fn through_join(join: &JoinDefinition, filter: &PhysicalExprRef) -> Result<Vec<Option<PhysicalExprRef>>> {
-    let (emit, columns) = (join.emit(), join.columns());
+fn through_join(
+    join: &JoinDefinition,
+    columns: &[Option<(Side, usize)>],
+    filter: &PhysicalExprRef,
+) -> Result<Vec<Option<PhysicalExprRef>>> {
+    let emit = join.emit();
     let is_dynamic = filter.exists(|node| Ok(node.is::<DynamicFilterPhysicalExpr>()))?;
     let to_side = |side: Side| {
         // Dropping a row of this side early must not make a row of the other come out unmatched.

@@ -13,7 +13,7 @@ use arrow_select::dictionary::garbage_collect_any_dictionary;
 use datafusion::common::Result;
 use foldhash::HashMap;
 
-use crate::kernel::{batch_of, take_rows};
+use crate::kernel::{batch_of, is_ones, take_rows};
 use crate::size::Size;
 
 /// The size of a batch once it is copied or spilled, and so shares nothing with any other.
@@ -70,6 +70,7 @@ impl Meter {
         let mut part =
             |values: &dyn Array, part: Range<usize>| self.array(&values.slice(part.start, part.len()));
         match array.data_type() {
+            Int64 if is_ones(array) => Bytes { beside_others: 0, alone: rows * 8 },
             Utf8View => self.views(array.as_string_view()),
             BinaryView => self.views(array.as_binary_view()),
             List(_) => {

@@ -7,6 +7,7 @@ mod codec;
 mod docs;
 mod execution;
 mod faults;
+mod folding;
 mod hints;
 #[path = "../common/join_pool.rs"]
 mod join_pool;
