@@ -72,6 +72,10 @@ pub fn all() -> Vec<Workload> {
     ] {
         add(&format!("skew/{name}"), &|w| (w.skew, w.sql) = (skew, sql.clone()));
     }
+    // No two rows of a key agree in `id`, so these pairs can't be folded.
+    let unfoldable = format!("SELECT sum(b.id ^ p.id) {JOIN}");
+    let numbered = [", i AS id"; 2];
+    add("skew/both_sides_unfoldable", &|w| (w.skew, w.payload, w.sql) = (both, numbered, unfoldable.clone()));
     add("skew/zipf_strings", &|w| (w.skew, w.key) = (zipf, "'customer number ' || n AS k"));
 
     add("payload/none", &|w| w.sql = format!("SELECT count(*) {JOIN}"));
@@ -95,9 +99,12 @@ pub fn all() -> Vec<Workload> {
         add(&format!("matching/{matching}"), &|w| w.matching = matching);
     }
     for duplicates in [4, 100, 10_000] {
-        add(&format!("duplicates/{duplicates}"), &|w| {
-            (w.duplicates, w.probe_rows) = (duplicates, 8_000_000 / duplicates.min(400))
-        });
+        for (group, payload, sql) in [("duplicates", numbered, &unfoldable), ("folded", ["", ""], &base.sql)] {
+            add(&format!("{group}/{duplicates}"), &|w| {
+                (w.duplicates, w.probe_rows) = (duplicates, 8_000_000 / duplicates.min(400));
+                (w.payload, w.sql) = (payload, sql.clone());
+            });
+        }
     }
 
     // `build` is the smaller table, so each type is timed with either of its sides built.

@@ -134,6 +134,10 @@ impl Director {
         self.planning.partitions
     }
 
+    pub(super) fn resources(&self) -> Resources {
+        Resources { workers: self.workers(), spare_bytes: self.budget.spare(), batch_size: self.batch_size() }
+    }
+
     pub(super) fn store(&self, side: Side) -> Store {
         let schema = Arc::clone(&self.spec.inputs[side]);
         let spills = SpillManager::new(self.context.runtime_env(), self.spill_metrics.clone(), schema);
@@ -267,12 +271,7 @@ impl Director {
         let wide = self.fold_build(build, &mut batches).await?;
         let (spec, tally) =
             (Arc::clone(wide.as_ref().map_or(&self.spec, |wide| &wide.spec)), Arc::clone(&self.stats.tally));
-        let resources = Resources {
-            workers: self.workers(),
-            spare_bytes: self.budget.spare(),
-            batch_size: self.batch_size(),
-        };
-        let prober = Arc::new(Prober::build(spec, emit, (build, batches), resources, tally).await?);
+        let prober = Arc::new(Prober::build(spec, emit, (build, batches), self.resources(), tally).await?);
         memory.settle(prober.bytes());
         Ok(Arc::new(Stage { prober, router, wide, _memory: memory }))
     }

@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt};
 use super::director::Director;
 use super::stats::Stats;
 use crate::fold::{Folder, Repeats, Wide};
-use crate::kernel::Prober;
+use crate::kernel::{MAX_ROWS, Prober, Resources};
 use crate::report::FoldReport;
 use crate::side::Side;
 use crate::spill::{Batches, size_alone};
@@ -39,7 +39,7 @@ impl Director {
         let wide = folding.wide(join)?;
         let folder = &wide.folders[build];
         *batches = batches.iter().map(|batch| folder.widen(batch)).collect::<Result<_>>()?;
-        fold(folder, batches, self.workers(), &self.stats).await?;
+        fold(folder, batches, self.resources(), &self.stats).await?;
         Ok(Some(wide))
     }
 
@@ -53,8 +53,9 @@ impl Director {
         streams: usize,
     ) -> Batches {
         // Then what the windows repeat of each other is no more than a part of their rows.
-        let window_rows = (4 * table.rows()).max(WINDOW_BATCHES * self.batch_size());
-        let (mut pays, tasks) = (table.fan_out() >= MIN_FAN_OUT, self.workers().div_ceil(streams));
+        let window_rows = (4 * table.rows()).max(WINDOW_BATCHES * self.batch_size()).min(MAX_ROWS / 2);
+        let mut pays = table.fan_out() >= MIN_FAN_OUT;
+        let resources = Resources { workers: self.workers().div_ceil(streams), ..self.resources() };
         let (mut memory, stats) = (self.budget.lease(), Arc::clone(&self.stats));
         let mut rows = rows.fuse();
         let folded = async_try_stream(move |mut emitter| async move {
@@ -73,7 +74,7 @@ impl Director {
                 if window.is_empty() {
                     return Ok(());
                 }
-                pays = pays && fold(&folder, &mut window, tasks, &stats).await?;
+                pays = pays && fold(&folder, &mut window, resources, &stats).await?;
                 for batch in window {
                     emitter.emit(batch).await;
                 }
@@ -88,10 +89,10 @@ impl Director {
 async fn fold(
     folder: &Arc<Folder>,
     batches: &mut Vec<RecordBatch>,
-    tasks: usize,
+    resources: Resources,
     stats: &Stats,
 ) -> Result<bool> {
-    let Some(folded) = folder.fold(batches, tasks).await? else { return Ok(false) };
+    let Some(folded) = folder.fold(batches, resources).await? else { return Ok(false) };
     let rows = |batches: &[RecordBatch]| batches.iter().map(RecordBatch::num_rows).sum::<usize>();
     let mut facts = stats.facts.lock();
     let report: &mut FoldReport = facts.folded.get_or_insert_default();

@@ -2,58 +2,45 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, ArrowNativeTypeOp, AsArray, Int64Array, PrimitiveArray, RecordBatch,
-    downcast_primitive_array, make_array, make_comparator,
-};
-use arrow::buffer::NullBuffer;
-use arrow::compute::{SortOptions, cast, concat, is_null};
-use arrow::datatypes::{ArrowPrimitiveType, DataType, Field, Schema, SchemaRef};
-use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::{DataFusionError, Result, internal_err};
-use datafusion::physical_plan::aggregates::group_values::new_group_values;
-use datafusion::physical_plan::aggregates::order::GroupOrdering;
-use futures::future::try_join_all;
+use arrow::array::{Array, ArrayRef, NullArray, RecordBatch, make_array};
+use arrow::compute::{cast, is_null};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::Result;
 
+use super::merge;
 use super::plan::{Folding, Merge};
 use super::repeats::{Repeats, are_hot};
-use super::weights::values;
 use crate::join::value_type;
-use crate::kernel::{batch_of, joined, ones, pick_rows, positions, take_rows};
+use crate::kernel::{Groups, Resources, batch_of, merge_groups, ones, positions, take_rows};
 
-/// It works on *wide* batches: the input's columns, then one for each sum, minimum and maximum, and
-/// then the weight. Of the input's columns a folded row has the values of its first row.
+/// It works on *wide* batches. Those have the input's columns in their places, blank unless they are
+/// of use as they are; then one for each sum, minimum and maximum; and then the weight.
 pub(crate) struct Folder {
-    schema: SchemaRef,
-    /// Rows are folded only if they agree in these.
-    needed: Vec<usize>,
-    /// And in whether these are NULL.
-    counted: Vec<usize>,
-    /// The input column behind each added column.
-    combined: Vec<(usize, Merge)>,
+    input: SchemaRef,
     is_weighted: bool,
+    schema: SchemaRef,
+    /// For each wide column but the weight, its input column and its use; `None` if it is blank.
+    columns: Vec<Option<(usize, Merge)>>,
 }
 
 impl Folder {
-    pub(super) fn new(input: SchemaRef, needed: Vec<usize>, is_weighted: bool) -> Self {
-        let schema =
-            Arc::new(Schema::new([input.fields(), &[Arc::new(Folding::weight_field())][..]].concat()));
-        Self { schema, needed, counted: Vec::new(), combined: Vec::new(), is_weighted }
+    pub(super) fn new(input: SchemaRef, is_weighted: bool) -> Self {
+        let blanks = input.fields().iter().map(|field| Field::new(field.name(), DataType::Null, true));
+        let schema = Arc::new(Schema::new(blanks.chain([Folding::weight_field()]).collect::<Vec<_>>()));
+        Self { columns: vec![None; input.fields().len()], input, is_weighted, schema }
     }
 
-    /// Keeps an input column for the output, and tells which column of a wide batch it is.
+    /// Keeps an input column, and tells which wide column it is. One that is combined is first cast
+    /// to `data_type`.
     pub(super) fn carry(&mut self, column: usize, merge: Merge, data_type: &DataType) -> usize {
-        let kept = if merge == Merge::Needed { &mut self.needed } else { &mut self.counted };
-        if !kept.contains(&column) {
-            kept.push(column);
+        let (mut fields, field) = (self.schema.fields().to_vec(), self.input.field(column).clone());
+        let at = if merge.combines() { self.columns.len() } else { column };
+        if merge.combines() {
+            fields.insert(at, Arc::new(field.with_data_type(data_type.clone())));
+            self.columns.push(Some((column, merge)));
+        } else if self.columns[at] != Some((column, Merge::Needed)) {
+            (fields[at], self.columns[at]) = (Arc::new(field), Some((column, merge)));
         }
-        if !merge.combines() {
-            return column;
-        }
-        self.combined.push((column, merge));
-        let mut fields = self.schema.fields().to_vec();
-        let at = fields.len() - 1;
-        fields.insert(at, Arc::new(Field::new(format!("{merge:?}"), data_type.clone(), true)));
         self.schema = Arc::new(Schema::new(fields));
         at
     }
@@ -62,193 +49,88 @@ impl Folder {
         &self.schema
     }
 
-    fn input_width(&self) -> usize {
-        self.schema.fields().len() - self.combined.len() - 1
-    }
-
     pub fn widen(&self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let mut columns = batch.columns().to_vec();
-        let weights = columns.last().filter(|_| self.is_weighted).cloned();
-        for (column, _) in &self.combined {
-            columns.push(cast(batch.column(*column), self.schema.field(columns.len()).data_type())?);
-        }
-        columns.push(weights.unwrap_or_else(|| ones(batch.num_rows())));
-        batch_of(&self.schema, columns, batch.num_rows())
+        let rows = batch.num_rows();
+        let columns = self.columns.iter().zip(self.schema.fields()).map(|(column, field)| match column {
+            Some((column, _)) => Ok(cast(batch.column(*column), field.data_type())?),
+            None => Ok(Arc::new(NullArray::new(rows)) as _),
+        });
+        let weights =
+            batch.columns().last().filter(|_| self.is_weighted).map_or_else(|| ones(rows), Arc::clone);
+        batch_of(&self.schema, columns.chain([Ok(weights)]).collect::<Result<_>>()?, rows)
     }
 
-    /// Folds wide batches on so many tasks, unless too few of their rows repeat.
+    fn columns_where(&self, chosen: impl Fn(Merge) -> bool) -> Vec<usize> {
+        (0..self.columns.len())
+            .filter(|at| self.columns[*at].is_some_and(|(_, merge)| chosen(merge)))
+            .collect()
+    }
+
+    /// Folds wide batches, unless too few of their rows repeat.
     pub async fn fold(
         self: &Arc<Self>,
         batches: &[RecordBatch],
-        tasks: usize,
+        resources: Resources,
     ) -> Result<Option<Vec<RecordBatch>>> {
-        // Arrow's row format would make one of the two zeros, in a list or a struct.
-        if self.needed.iter().any(|column| value_type(self.schema.field(*column).data_type()).is_nested()) {
+        let needed = self.columns_where(|merge| merge == Merge::Needed);
+        // Inside a list or a struct, the two zeros of a float could be taken for one.
+        if needed.iter().any(|column| value_type(self.schema.field(*column).data_type()).is_nested()) {
             return Ok(None);
         }
-        let repeats = Arc::new(Repeats::of(batches, &self.needed)?);
-        if matches!(*repeats, Repeats::Few) {
-            return Ok(None);
-        }
-        let fold_share = |share: &[RecordBatch]| {
-            let (folder, repeats, share) = (Arc::clone(self), Arc::clone(&repeats), share.to_vec());
-            joined(SpawnedTask::spawn(async move {
-                let (repeating, unique) = folder.set_apart(share, &repeats).await?;
-                Ok::<_, DataFusionError>((folder.merge(repeating).await?, unique))
-            }))
+        let hot = match Repeats::of(batches, &needed)? {
+            Repeats::Few => return Ok(None),
+            Repeats::Many => return self.merge(batches, &needed, resources).await.map(Some),
+            Repeats::Hot(hot) => hot,
         };
-        let shares = try_join_all(batches.chunks(batches.len().div_ceil(tasks)).map(fold_share)).await?;
-        let (folded, unique): (Vec<_>, Vec<_>) = shares.into_iter().collect::<Result<_>>()?;
-        let folded = if folded.len() > 1 { self.merge(folded.concat()).await? } else { folded.concat() };
-        Ok(Some([folded, unique.concat()].concat()))
-    }
-
-    /// The rows that are worth folding, and the others.
-    async fn set_apart(
-        &self,
-        batches: Vec<RecordBatch>,
-        repeats: &Repeats,
-    ) -> Result<(Vec<RecordBatch>, Vec<RecordBatch>)> {
-        let Repeats::Hot(hot) = repeats else { return Ok((batches, Vec::new())) };
         let (mut repeating, mut unique) = (Vec::new(), Vec::new());
         for batch in batches {
-            let is_hot = are_hot(hot, batch.project(&self.needed)?.columns())?;
-            repeating.push(take_rows(&batch, &positions(&is_hot))?);
-            unique.push(take_rows(&batch, &positions(&!&is_hot))?);
+            let is_hot = are_hot(&hot, batch.project(&needed)?.columns())?;
+            repeating.push(take_rows(batch, &positions(&is_hot))?);
+            unique.push(take_rows(batch, &positions(&!&is_hot))?);
             tokio::task::coop::consume_budget().await;
         }
-        Ok((repeating, unique))
+        Ok(Some([self.merge(&repeating, &needed, resources).await?, unique].concat()))
     }
 
-    /// Makes one row of each group of rows that agree.
-    async fn merge(&self, batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
-        let Some(groups) = self.group(&batches).await? else { return Ok(Vec::new()) };
-        let chunks =
-            |column: usize| batches.iter().map(|batch| batch.column(column).as_ref()).collect::<Vec<_>>();
-        let mut added = Vec::new();
-        for ((_, merge), column) in self.combined.iter().zip(self.input_width()..) {
-            added.push(match merge {
-                Merge::Sum => groups.sums(&chunks(column))?,
-                _ => groups.extremes(&chunks(column), *merge == Merge::Least)?,
-            });
-            tokio::task::yield_now().await;
-        }
-        let mut weights = vec![0i64; groups.count];
-        for (batch, members) in batches.iter().zip(&groups.of_rows) {
-            for (weight, group) in values(batch.column(batch.num_columns() - 1)).iter().zip(members) {
-                weights[*group as usize] = weights[*group as usize].saturating_add(*weight);
-            }
-        }
-        added.push(Arc::new(Int64Array::from(weights)));
-        let mut done = 0;
-        let folded = batches.iter().zip(&groups.firsts).filter(|(_, firsts)| !firsts.is_empty()).map(
-            |(batch, firsts)| {
-                let own =
-                    batch.columns()[..self.input_width()].iter().map(|column| pick_rows(column, firsts));
-                let first = done;
-                done += firsts.len();
-                let columns = own.chain(added.iter().map(|column| Ok(column.slice(first, firsts.len()))));
-                batch_of(&self.schema, columns.collect::<Result<_>>()?, firsts.len())
-            },
-        );
-        folded.collect()
-    }
-
-    /// `None` if there are no batches.
-    async fn group(&self, batches: &[RecordBatch]) -> Result<Option<Groups>> {
-        let has_nulls =
-            |column: &&usize| batches.iter().any(|batch| batch.column(**column).logical_null_count() > 0);
-        let counted: Vec<usize> = self.counted.iter().filter(has_nulls).copied().collect();
+    /// Makes one row of those that agree in the `needed` columns, and in which others are NULL.
+    async fn merge(
+        self: &Arc<Self>,
+        batches: &[RecordBatch],
+        needed: &[usize],
+        resources: Resources,
+    ) -> Result<Vec<RecordBatch>> {
+        let mut with_nulls = self.columns_where(|merge| merge != Merge::Needed);
+        with_nulls
+            .retain(|column| batches.iter().any(|batch| batch.column(*column).logical_null_count() > 0));
         let keys = |batch: &RecordBatch| {
-            let needed = self.needed.iter().map(|column| comparable(batch.column(*column)));
-            let nulls =
-                counted.iter().map(|column| Ok(Arc::new(is_null(batch.column(*column))?) as ArrayRef));
-            let keys = needed.chain(nulls).collect::<Result<Vec<_>>>()?;
-            Ok::<_, DataFusionError>(if keys.is_empty() { vec![ones(batch.num_rows())] } else { keys })
+            let values = needed.iter().map(|column| as_bits(batch.column(*column)));
+            let nulls = with_nulls.iter().map(|column| Ok(Arc::new(is_null(batch.column(*column))?) as _));
+            let constant = needed.is_empty().then(|| Ok(ones(batch.num_rows())));
+            values.chain(nulls).chain(constant).collect::<Result<Vec<_>>>()
         };
-        let Some(first) = batches.first() else { return Ok(None) };
-        let fields: Vec<Field> =
-            keys(first)?.iter().map(|key| Field::new("", key.data_type().clone(), true)).collect();
-        let mut known = new_group_values(Arc::new(Schema::new(fields)), &GroupOrdering::None)?;
-        let (mut groups, mut numbers, mut renumbered) = (Groups::default(), Vec::new(), Vec::new());
-        for batch in batches {
-            known.intern(&keys(batch)?, &mut numbers)?;
-            renumbered.resize(known.len(), u32::MAX);
-            let mut firsts = Vec::new();
-            let in_order = numbers.iter().zip(0..).map(|(number, row)| {
-                if renumbered[*number] == u32::MAX {
-                    renumbered[*number] = (groups.count + firsts.len()) as u32;
-                    firsts.push(row);
-                }
-                renumbered[*number]
-            });
-            let members = in_order.collect();
-            groups.of_rows.push(members);
-            groups.count += firsts.len();
-            groups.firsts.push(firsts);
-            tokio::task::coop::consume_budget().await;
-        }
-        Ok(Some(groups))
+        let (keys, folder) = (batches.iter().map(keys).collect::<Result<_>>()?, Arc::clone(self));
+        merge_groups(batches, keys, resources, move |groups| folder.row_of_each(&groups)).await
+    }
+
+    fn row_of_each(&self, groups: &Groups) -> Result<RecordBatch> {
+        let rows = groups.each().len();
+        let columns = self.columns.iter().enumerate().map(|(at, column)| match column {
+            Some((_, how)) => merge::column(groups, at, *how),
+            None => Ok(Arc::new(NullArray::new(rows)) as _),
+        });
+        let weights = merge::weights(groups, self.columns.len());
+        batch_of(&self.schema, columns.chain([weights]).collect::<Result<_>>()?, rows)
     }
 }
 
-/// The column without a dictionary, and with floats as their bits: grouping takes the two zeros for one.
-fn comparable(column: &ArrayRef) -> Result<ArrayRef> {
-    let column = cast(column, value_type(column.data_type()))?;
-    let bits = match column.data_type() {
+/// Floats as their bits: a key takes the two zeros for one, but what is computed from them may not.
+fn as_bits(column: &ArrayRef) -> Result<ArrayRef> {
+    let float = value_type(column.data_type());
+    let bits = match float {
         DataType::Float16 => DataType::UInt16,
         DataType::Float32 => DataType::UInt32,
         DataType::Float64 => DataType::UInt64,
-        _ => return Ok(column),
+        _ => return Ok(Arc::clone(column)),
     };
-    Ok(make_array(column.to_data().into_builder().data_type(bits).build()?))
-}
-
-/// Groups of the rows of some batches, numbered in the order of their first rows. In a column to
-/// combine, a group's rows are all NULL or none is.
-#[derive(Default)]
-struct Groups {
-    count: usize,
-    /// For each batch, the group of each row.
-    of_rows: Vec<Vec<u32>>,
-    /// For each batch, the rows that are the first of their groups.
-    firsts: Vec<Vec<u32>>,
-}
-
-impl Groups {
-    fn sums(&self, chunks: &[&dyn Array]) -> Result<ArrayRef> {
-        let first = chunks[0];
-        downcast_primitive_array! {
-            first => Ok(self.sums_like(first, chunks)),
-            other => internal_err!("{other} can't be summed"),
-        }
-    }
-
-    fn sums_like<T: ArrowPrimitiveType>(&self, like: &PrimitiveArray<T>, chunks: &[&dyn Array]) -> ArrayRef {
-        let mut sums = vec![T::Native::ZERO; self.count];
-        for (chunk, groups) in chunks.iter().zip(&self.of_rows) {
-            for (value, group) in chunk.as_primitive::<T>().values().iter().zip(groups) {
-                sums[*group as usize] = sums[*group as usize].add_wrapping(*value);
-            }
-        }
-        let firsts = chunks.iter().zip(&self.firsts);
-        let valid = firsts.flat_map(|(chunk, rows)| rows.iter().map(|row| chunk.is_valid(*row as usize)));
-        let valid = chunks.iter().any(|chunk| chunk.null_count() > 0).then(|| NullBuffer::from_iter(valid));
-        Arc::new(PrimitiveArray::<T>::new(sums.into(), valid).with_data_type(like.data_type().clone()))
-    }
-
-    fn extremes(&self, chunks: &[&dyn Array], least: bool) -> Result<ArrayRef> {
-        let whole = concat(chunks)?;
-        let order = SortOptions { descending: !least, nulls_first: false };
-        let compare = make_comparator(&whole, &whole, order)?;
-        let mut best: Vec<u32> = Vec::with_capacity(self.count);
-        for (group, row) in self.of_rows.iter().flatten().zip(0..) {
-            match best.get_mut(*group as usize) {
-                Some(best) if compare(row as usize, *best as usize).is_lt() => *best = row,
-                Some(_) => {}
-                None => best.push(row),
-            }
-        }
-        pick_rows(&whole, &best)
-    }
+    Ok(make_array(cast(column, float)?.to_data().into_builder().data_type(bits).build()?))
 }

@@ -9,6 +9,7 @@
 
 mod folder;
 mod functions;
+mod merge;
 mod plan;
 mod repeats;
 mod weigher;

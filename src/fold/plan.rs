@@ -71,7 +71,12 @@ impl Folding {
     pub fn wide(&self, join: &JoinDefinition) -> Result<Wide> {
         let mut outputs = self.outputs.clone();
         let mut folders = PerSide::from_fn(|side| {
-            Folder::new(join.inputs[side].schema(), join.condition.columns(side), self.weighted[side])
+            let input = join.inputs[side].schema();
+            let mut folder = Folder::new(Arc::clone(&input), self.weighted[side]);
+            for tested in join.condition.columns(side) {
+                folder.carry(tested, Merge::Needed, input.field(tested).data_type());
+            }
+            folder
         });
         for (output, field) in outputs.iter_mut().zip(self.schema.fields()) {
             if let Some((side, column)) = &mut output.source {

@@ -27,7 +27,8 @@ pub struct IsolateGroupingSets;
 physical_rule!(IsolateGroupingSets, "isolate_grouping_sets");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
-    if !session.config.enabled {
+    let has_our_workers = session.config.enabled && session.config.cluster_tasks.is_some();
+    if !session.plans_locally() && !has_our_workers {
         return Ok(plan);
     }
     let isolate = |node: Plan| {

@@ -16,7 +16,7 @@ pub fn blocks(page: &str) -> Vec<(String, String)> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_examples_run_and_their_results_hold() {
-    for page in ["docs/spark.md", "docs/hints.md", "docs/settings.md"] {
+    for page in ["docs/spark.md", "docs/hints.md", "docs/settings.md", "docs/recipes.md"] {
         let ctx = session("SET datafusion.execution.batch_size = 8192").await;
         for table in ["flights", "planes", "airlines", "airports", "weather"] {
             let file = format!("{}/testdata/nycflights13/{table}.parquet", env!("CARGO_MANIFEST_DIR"));

@@ -1,10 +1,10 @@
 //! A join keeps the order of its probe side where that saves a sort.
 
-use datafusion::execution::memory_pool::GreedyMemoryPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::*;
 use datafusion_skewjoin::Strategy;
 
+use crate::join_pool::JoinPool;
 use crate::support::*;
 
 /// `events` is a file that is declared sorted by `at`. A third of its keys are missing from
@@ -17,8 +17,7 @@ async fn sorted_events(runtime: RuntimeEnvBuilder, folder: &tempfile::TempDir) -
     .await;
     let script = format!(
         "CREATE EXTERNAL TABLE events (at BIGINT, k BIGINT) STORED AS PARQUET WITH ORDER (at) LOCATION '{file}';
-        CREATE TABLE users AS SELECT i % 6000 AS k, i AS v FROM range(12000) t(i);
-        SET datafusion.execution.sort_spill_reservation_bytes = 16384"
+        CREATE TABLE users AS SELECT i % 6000 AS k, i AS v FROM range(12000) t(i)"
     );
     session_on(runtime, &script).await
 }
@@ -51,7 +50,7 @@ async fn a_sorted_probe_side_needs_no_sort() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_order_holds_when_the_join_spills() {
     let folder = tempfile::tempdir().unwrap();
-    let ctx = sorted_events(limited(GreedyMemoryPool::new(300 << 10)), &folder).await;
+    let ctx = sorted_events(limited(JoinPool::new(100 << 10, true)), &folder).await;
     assert_ordered_without_a_sort(&ctx, Strategy::Partitioned).await;
 }
 

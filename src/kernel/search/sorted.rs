@@ -13,7 +13,7 @@ use super::reach::Reach;
 use super::scale::Scale;
 use crate::kernel::Resources;
 use crate::kernel::bits::Marks;
-use crate::kernel::cpu::PREFETCH_ROWS;
+use crate::kernel::cpu::{PREFETCH_ROWS, prefetch};
 use crate::kernel::expansion::Candidate;
 use crate::kernel::gather::gather_values;
 use crate::kernel::parallel::parallel;
@@ -120,14 +120,23 @@ impl SortedRuns {
         const NEAR: u32 = 4;
         let last = self.positions.len() - 1;
         let is_before = |row: u32, value: i64| before(self.positions[last.min(row as usize)], value);
-        for (candidates, values) in candidates.chunks_mut(LANES).zip(values.chunks(LANES)) {
+        // Each lane takes as many steps as the longest, so short and long searches are kept apart.
+        let mut by_length: [Vec<(u32, u32)>; 3] = Default::default();
+        for ((Candidate { run, .. }, value), number) in candidates.iter().zip(values).zip(0..) {
+            let mut len = run.len() as u32;
+            prefetch(&self.positions, last.min(run.start as usize));
+            // The upper end of a narrow band is close to the lower one, which was found first.
+            if likely_near && len > NEAR && !is_before(run.start + NEAR, *value) {
+                len = NEAR;
+            }
+            by_length[usize::from(len > NEAR) + usize::from(len > 256)].push((number, len));
+        }
+        for searches in by_length.iter().flat_map(|searches| searches.chunks(LANES)) {
             let (mut starts, mut lens, mut wanted) = ([0u32; LANES], [0u32; LANES], [0i64; LANES]);
-            for (lane, (Candidate { run, .. }, value)) in candidates.iter().zip(values).enumerate() {
-                (starts[lane], lens[lane], wanted[lane]) = (run.start, run.len() as u32, *value);
-                // The upper end of a narrow band is close to the lower one, which was found first.
-                if likely_near && lens[lane] > NEAR && !is_before(run.start + NEAR, *value) {
-                    lens[lane] = NEAR;
-                }
+            for (lane, (number, len)) in searches.iter().enumerate() {
+                let number = *number as usize;
+                (starts[lane], lens[lane], wanted[lane]) =
+                    (candidates[number].run.start, *len, values[number]);
             }
             let longest = lens.into_iter().max().unwrap_or(0);
             for _ in 0..longest.next_power_of_two().ilog2() {
@@ -139,7 +148,8 @@ impl SortedRuns {
                     lens[lane] -= half;
                 }
             }
-            for (lane, Candidate { run, .. }) in candidates.iter_mut().enumerate() {
+            for (lane, (number, _)) in searches.iter().enumerate() {
+                let run = &mut candidates[*number as usize].run;
                 let boundary =
                     starts[lane] + u32::from((lens[lane] > 0) & is_before(starts[lane], wanted[lane]));
                 if limit.is_upper() { run.end = boundary } else { run.start = boundary }
