@@ -99,7 +99,8 @@ pub fn all() -> Vec<Workload> {
         add(&format!("matching/{matching}"), &|w| w.matching = matching);
     }
     for duplicates in [4, 100, 10_000] {
-        for (group, payload, sql) in [("duplicates", numbered, &unfoldable), ("folded", ["", ""], &base.sql)] {
+        for (group, payload, sql) in [("duplicates", numbered, &unfoldable), ("folded", ["", ""], &base.sql)]
+        {
             add(&format!("{group}/{duplicates}"), &|w| {
                 (w.duplicates, w.probe_rows) = (duplicates, 8_000_000 / duplicates.min(400));
                 (w.payload, w.sql) = (payload, sql.clone());

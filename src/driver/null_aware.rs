@@ -8,6 +8,7 @@
 //! itself, also for those that have none. A further key tells the two kinds apart.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
@@ -20,12 +21,12 @@ use datafusion::physical_expr::expressions::{BinaryExpr, IsNullExpr, lit};
 use datafusion::physical_expr_common::utils::evaluate_expressions_to_arrays;
 use datafusion::physical_plan::empty::EmptyExec;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
-use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use super::director::{Director, Inputs};
 use super::replay::{with_column, with_field};
-use crate::join::{Choice, JoinDefinition, Key, Nulls, Plan, Planning, column};
-use crate::kernel::{batch_of, take_rows};
+use crate::join::{Choice, JoinDefinition, Keep, Key, Nulls, Plan, Planning, column};
+use crate::kernel::{batch_of, positions, take_rows};
 use crate::side::{PerSide, Side};
 use crate::spill::{Batches, Store};
 
@@ -35,7 +36,7 @@ fn binary(left: PhysicalExprRef, op: Operator, right: PhysicalExprRef) -> Physic
 
 /// Whether a row of `side` has a NULL in any of the compared values.
 fn has_null(join: &JoinDefinition, side: Side) -> PhysicalExprRef {
-    let compared = join.condition.keys.iter().filter(|key| key.nulls == Nulls::MatchAnything);
+    let compared = join.condition.keys.iter().filter(|key| key.nulls == Nulls::Unknown);
     let nulls = compared.map(|key| Arc::new(IsNullExpr::new(Arc::clone(&key.exprs[side]))) as _);
     nulls.reduce(|a, b| binary(a, Operator::Or, b)).unwrap_or(lit(false))
 }
@@ -46,6 +47,8 @@ struct Witnesses {
     has_null: PhysicalExprRef,
     /// Whether any witness of a kind is as good as any other.
     one_will_do: bool,
+    /// Whether there is a witness for the outer rows without a NULL, and for those with one.
+    found: [AtomicBool; 2],
     /// From this size they go to disk, to leave the memory to the first join.
     most_resident: usize,
 }
@@ -56,8 +59,12 @@ impl Witnesses {
         for (rows, for_nulls) in
             [(batch.clone(), true), (filter_record_batch(batch, as_boolean_array(&has_null)?)?, false)]
         {
-            let rows =
-                if self.one_will_do { take_rows(&rows, &[0][..rows.num_rows().min(1)])? } else { rows };
+            if rows.num_rows() == 0
+                || self.found[usize::from(for_nulls)].swap(true, Relaxed) && self.one_will_do
+            {
+                continue;
+            }
+            let rows = if self.one_will_do { take_rows(&rows, &[0])? } else { rows };
             let kind = Arc::new(BooleanArray::from(vec![for_nulls; rows.num_rows()]));
             if !self.store.push(with_column(&rows, &self.schema, kind)?)?
                 || self.store.size().bytes > self.most_resident
@@ -66,6 +73,16 @@ impl Witnesses {
             }
         }
         Ok(())
+    }
+
+    /// For `NOT IN` of one value, uncorrelated: once the list has a row, no outer NULL can pass.
+    fn without_doomed_nulls(&self, batch: RecordBatch, has_null: &PhysicalExprRef) -> Result<RecordBatch> {
+        let has_null = has_null.evaluate(&batch)?.into_array(batch.num_rows())?;
+        let has_null = as_boolean_array(&has_null)?;
+        match self.found[1].load(Relaxed) && has_null.true_count() > 0 {
+            true => take_rows(&batch, &positions(&!has_null.values())),
+            false => Ok(batch),
+        }
     }
 }
 
@@ -94,6 +111,7 @@ impl Director {
             schema: Arc::clone(&possible.spec.inputs[list]),
             has_null: has_null(join, list),
             one_will_do: condition.keys.len() == 1 && condition.filter.is_none(),
+            found: Default::default(),
             most_resident: self.budget.ceiling() / 8,
         });
         let watch = |rows: Batches| {
@@ -105,30 +123,38 @@ impl Director {
             rows.and_then(add).boxed()
         };
         streams[list] = std::mem::take(&mut streams[list]).into_iter().map(watch).collect();
-        let mut outer_rows = certain.choose(choice, streams, None);
+        if witnesses.one_will_do && join.emit().keep[outer] == Some(Keep::Unmatched) {
+            let thin = |rows: Batches| {
+                let (witnesses, has_null) = (Arc::clone(&witnesses), has_null(join, outer));
+                rows.map(move |batch| witnesses.without_doomed_nulls(batch?, &has_null)).boxed()
+            };
+            streams[outer] = std::mem::take(&mut streams[outer]).into_iter().map(thin).collect();
+        }
 
-        let second = async move {
-            // Under every strategy, no outer row comes out before the whole list has been read.
-            let first = outer_rows[0].try_next().await.map_err(Arc::new)?;
-            let rest = std::mem::replace(&mut outer_rows[0], stream::empty().boxed());
-            if let Some(first) = first {
-                outer_rows[0] = stream::iter([Ok(first)]).chain(rest).boxed();
-            }
-            let streams = PerSide::with(outer, outer_rows, witnesses.store.drain(possible.workers()));
-            let partitions = possible.choose(Choice::build(list, true), streams, None);
-            Ok(Arc::new(Mutex::new(partitions.into_iter().map(Some).collect::<Vec<_>>())))
-        };
-        let second = second.boxed().shared();
-        let partition = |partition: usize| {
+        // Under every strategy, the first join gives no row before it has read the whole list. So a
+        // partition goes on to the second join, which builds the witnesses, once it has a first batch.
+        let firsts = certain.choose(choice, streams, None);
+        let (senders, receivers): (Vec<_>, Vec<_>) =
+            firsts.iter().map(|_| oneshot::channel::<Batches>()).unzip();
+        let probes =
+            receivers.into_iter().map(|rows| rows.map(stream::iter).flatten_stream().flatten().boxed());
+        let built = stream::once(async move { stream::iter(witnesses.store.drain(1)).flatten() }).flatten();
+        let streams = PerSide::with(outer, probes.collect(), vec![built.boxed()]);
+        let seconds = possible.lanes(Choice::build(list, false), streams);
+        let partition = |((mut first, sender), second): ((Batches, oneshot::Sender<Batches>), Batches)| {
+            let rows = async move {
+                let Some(batch) = first.try_next().await? else { return Ok(stream::empty().boxed()) };
+                sender.send(stream::iter([Ok(batch)]).chain(first).boxed()).ok();
+                Ok::<_, DataFusionError>(second)
+            };
             let (output, schema) = (output.clone(), Arc::clone(&self.spec.schema));
-            let rows = second.clone().map_ok(move |all| stream::iter(all.lock()[partition].take()).flatten());
             let finish = move |batch: Result<RecordBatch>| {
                 let batch = batch?;
                 batch_of(&schema, evaluate_expressions_to_arrays(&output, &batch)?, batch.num_rows())
             };
-            rows.map_err(DataFusionError::Shared).try_flatten_stream().map(finish).boxed()
+            rows.try_flatten_stream().map(finish).boxed()
         };
-        Ok((0..self.workers()).map(partition).collect())
+        Ok(firsts.into_iter().zip(senders).zip(seconds).map(partition).collect())
     }
 }
 
@@ -139,13 +165,13 @@ fn second_join(first: &JoinDefinition, outer: Side) -> Result<JoinDefinition> {
     let inputs = PerSide::with(outer, first.schema()?, witnesses)
         .map(|schema| Arc::new(EmptyExec::new(schema)) as Plan);
     let mut join = JoinDefinition { inputs, ..first.clone() };
-    let is_compared = |key: &Key| key.nulls == Nulls::MatchAnything;
+    let is_compared = |key: &Key| key.nulls == Nulls::Unknown;
     match join.condition.keys.iter().filter(|key| is_compared(key)).count() {
         1 => join.condition.keys.retain(|key| !is_compared(key)),
         // With several values, a NULL in one leaves the others to tell the rows apart.
         _ => join.condition.demote_keys(&join.input_schemas(), is_compared)?,
     }
-    join.condition.keys.push(Key { exprs: kind, nulls: Nulls::MatchNothing });
+    join.condition.keys.push(Key { exprs: kind, nulls: Nulls::Unequal });
     Ok(join)
 }
 

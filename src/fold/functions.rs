@@ -169,11 +169,12 @@ impl WeightedGroups {
         if is_ones(&weights) {
             return Ok(None);
         }
-        let more = values(&weights).iter().map(|weight| i128::from(*weight)).sum::<i128>();
-        // A sum may wrap around, but must not come of a weight that was too large to hold.
+        let counts = values(&weights);
         let is_too_many = match self.measure {
-            Measure::Sum => more >= TOO_MANY.into() && values(&weights).contains(&TOO_MANY),
-            _ => {
+            // A sum may wrap around, but must not come of a weight that was too large to hold.
+            Measure::Sum => counts.contains(&TOO_MANY),
+            Measure::Count | Measure::Avg => {
+                let more: i128 = counts.iter().map(|count| i128::from(*count)).sum();
                 let add =
                     |rows: i64| i64::try_from(more + i128::from(rows)).ok().filter(|rows| *rows < TOO_MANY);
                 self.rows.fetch_update(Relaxed, Relaxed, add).is_err()

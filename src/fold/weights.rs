@@ -35,9 +35,9 @@ pub(super) fn plain_weights(weights: &ArrayRef) -> ArrayRef {
         return Arc::clone(weights);
     }
     let values = values(weights);
-    match values.iter().fold(1, |bits, weight| bits | weight) {
-        1 => ones(values.len()),
-        _ => Arc::new(Int64Array::new(values, None)),
+    match values.chunks(256).all(|some| some.iter().fold(1, |bits, weight| bits | weight) == 1) {
+        true => ones(values.len()),
+        false => Arc::new(Int64Array::new(values, None)),
     }
 }
 

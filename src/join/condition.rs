@@ -22,12 +22,12 @@ use crate::side::{PerSide, Side};
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Nulls {
     /// `a = b`.
-    MatchNothing,
+    Unequal,
     /// `a IS NOT DISTINCT FROM b`.
-    MatchNull,
+    Equal,
     /// `(a = b) IS NOT FALSE`, which is what `NOT IN` asks of a list. Only anti and mark joins have
     /// such keys.
-    MatchAnything,
+    Unknown,
 }
 
 /// An equality of two expressions, each over the columns of its own input.
@@ -45,11 +45,11 @@ impl Key {
             expr.downcast_ref::<Literal>().is_some_and(|value| *value.value() == ScalarValue::from(false))
         };
         let nulls = match comparison.op() {
-            Operator::Eq => Nulls::MatchNothing,
-            Operator::IsNotDistinctFrom => Nulls::MatchNull,
+            Operator::Eq => Nulls::Unequal,
+            Operator::IsNotDistinctFrom => Nulls::Equal,
             Operator::IsDistinctFrom if is_false(comparison.right()) => {
-                let key = Self::of(comparison.left(), filter).filter(|key| key.nulls == Nulls::MatchNothing);
-                return Some(Self { nulls: Nulls::MatchAnything, ..key? });
+                let key = Self::of(comparison.left(), filter).filter(|key| key.nulls == Nulls::Unequal);
+                return Some(Self { nulls: Nulls::Unknown, ..key? });
             }
             _ => return None,
         };
@@ -66,7 +66,7 @@ impl Key {
     /// Whether a matching pair holds the very same value on both sides. Equal floats can differ in
     /// the sign of zero.
     pub fn is_identity(&self, inputs: &PerSide<SchemaRef>) -> bool {
-        self.nulls != Nulls::MatchAnything
+        self.nulls != Nulls::Unknown
             && self.types(inputs).is_ok_and(|PerSide { left, right }| {
                 left == right && (left.is_string() || left.is_primitive() && !left.is_floating())
             })
@@ -161,12 +161,12 @@ impl Condition {
 
     /// For each key, whether two NULLs match.
     pub fn null_safety(&self) -> Vec<bool> {
-        self.keys.iter().map(|key| key.nulls == Nulls::MatchNull).collect()
+        self.keys.iter().map(|key| key.nulls == Nulls::Equal).collect()
     }
 
     /// Whether some key is that of an `IN` or `NOT IN`.
     pub fn is_null_aware(&self) -> bool {
-        self.keys.iter().any(|key| key.nulls == Nulls::MatchAnything)
+        self.keys.iter().any(|key| key.nulls == Nulls::Unknown)
     }
 
     /// Whether rows that match always have equal keys, so that the inputs can be split by key.
@@ -199,9 +199,9 @@ impl Condition {
         let binary = |left, op, right| Arc::new(BinaryExpr::new(left, op, right)) as PhysicalExprRef;
         for key in self.keys.extract_if(.., |key| chosen(key)).collect::<Vec<_>>() {
             self.add_term(key.exprs, inputs, |left, right| match key.nulls {
-                Nulls::MatchNothing => binary(left, Operator::Eq, right),
-                Nulls::MatchNull => binary(left, Operator::IsNotDistinctFrom, right),
-                Nulls::MatchAnything => {
+                Nulls::Unequal => binary(left, Operator::Eq, right),
+                Nulls::Equal => binary(left, Operator::IsNotDistinctFrom, right),
+                Nulls::Unknown => {
                     binary(binary(left, Operator::Eq, right), Operator::IsDistinctFrom, lit(false))
                 }
             })?;

@@ -113,7 +113,7 @@ fn branches(term: &PhysicalExprRef, filter: &JoinFilter) -> Option<Vec<Branch>> 
     }
     let branch = |term: PhysicalExprRef| {
         let keys = split_conjunction(&term).into_iter().filter_map(|part| Key::of(part, filter));
-        let keys: Vec<Key> = keys.filter(|key| key.nulls != Nulls::MatchAnything).collect();
+        let keys: Vec<Key> = keys.filter(|key| key.nulls != Nulls::Unknown).collect();
         (!keys.is_empty()).then_some(Branch { term, keys })
     };
     terms.into_iter().map(branch).collect()

@@ -21,8 +21,8 @@ fn keys(on: JoinOnRef, nulls: Nulls) -> Vec<Key> {
 
 fn nulls(equality: NullEquality) -> Nulls {
     match equality {
-        NullEquality::NullEqualsNothing => Nulls::MatchNothing,
-        NullEquality::NullEqualsNull => Nulls::MatchNull,
+        NullEquality::NullEqualsNothing => Nulls::Unequal,
+        NullEquality::NullEqualsNull => Nulls::Equal,
     }
 }
 
@@ -34,7 +34,7 @@ impl JoinDefinition {
         let mut join = Self::new(inputs, JoinType::Inner, Condition::default());
         let schemas = join.input_schemas();
         if let Some(hash) = plan.downcast_ref::<HashJoinExec>() {
-            let nulls = if hash.null_aware { Nulls::MatchAnything } else { nulls(hash.null_equality()) };
+            let nulls = if hash.null_aware { Nulls::Unknown } else { nulls(hash.null_equality()) };
             join.join_type = *hash.join_type();
             join.condition = Condition { keys: keys(hash.on(), nulls), filter: hash.filter().cloned() };
             join.projection = hash.projection.as_deref().map(<[usize]>::to_vec);
@@ -61,7 +61,7 @@ impl JoinDefinition {
         let emit = join.emit();
         let tests_absence = !emit.pairs && Side::BOTH.iter().any(|side| emit.preserves(*side));
         join.condition.extract_keys(|term, filter| {
-            let key = Key::of(term, filter).filter(|key| tests_absence || key.nulls != Nulls::MatchAnything);
+            let key = Key::of(term, filter).filter(|key| tests_absence || key.nulls != Nulls::Unknown);
             Some(vec![key?])
         });
         Ok(Some(join))
@@ -73,13 +73,13 @@ impl JoinDefinition {
         let mut condition = self.condition.clone();
         let null_aware = self.join_type == JoinType::LeftAnti
             && condition.filter.is_none()
-            && matches!(&condition.keys[..], [Key { nulls: Nulls::MatchAnything, .. }]);
+            && matches!(&condition.keys[..], [Key { nulls: Nulls::Unknown, .. }]);
         let mut kinds = condition.keys.iter().map(|key| key.nulls);
-        let kind = kinds.find(|nulls| null_aware || *nulls != Nulls::MatchAnything);
+        let kind = kinds.find(|nulls| null_aware || *nulls != Nulls::Unknown);
         condition.demote_keys(&self.input_schemas(), |key| Some(key.nulls) != kind)?;
         let (PerSide { left, right }, projection) = (self.inputs.clone(), self.projection.clone());
         let equality = match kind {
-            Some(Nulls::MatchNull) => NullEquality::NullEqualsNull,
+            Some(Nulls::Equal) => NullEquality::NullEqualsNull,
             Some(_) => NullEquality::NullEqualsNothing,
             None => {
                 let join =

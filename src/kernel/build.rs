@@ -169,7 +169,7 @@ impl Prober {
             Some(Finder::Sorted(axes, residual)) if has_long_run() => {
                 let covers = !emit.pairs && residual.is_none() && emit.keep[build].is_some();
                 let sorted = SortedRuns::build(axes, &columns, &mut table, covers, resources).await?;
-                Some(Shortcut::Sorted(sorted, residual))
+                Some(Shortcut::Sorted(Box::new(sorted), residual))
             }
             Some(Finder::Branches(branches)) if has_long_run() && !spec.ordered => {
                 let rows = (build, &batches[..], &live[..]);

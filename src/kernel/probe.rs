@@ -24,7 +24,7 @@ pub(super) enum Shortcut {
     /// Only what depends on both sides is evaluated for each pair.
     Runs(Option<Residual>),
     Extremes(Extremes),
-    Sorted(SortedRuns, Option<Residual>),
+    Sorted(Box<SortedRuns>, Option<Residual>),
     Branches(Vec<BranchIndex>),
 }
 

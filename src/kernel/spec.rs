@@ -34,9 +34,9 @@ pub(crate) struct KeySpec {
 impl KeySpec {
     /// Where there are no keys, all rows share a constant one, and so make one run.
     pub(super) fn try_new(keys: &[Key], inputs: &PerSide<SchemaRef>) -> Result<Self> {
-        let constant = [Key { exprs: PerSide::from_fn(|_| lit(0i64)), nulls: Nulls::MatchNothing }];
+        let constant = [Key { exprs: PerSide::from_fn(|_| lit(0i64)), nulls: Nulls::Unequal }];
         let keys = if keys.is_empty() { &constant } else { keys };
-        let columns = keys.iter().map(|key| Ok((key.types(inputs)?.left, key.nulls == Nulls::MatchNull)));
+        let columns = keys.iter().map(|key| Ok((key.types(inputs)?.left, key.nulls == Nulls::Equal)));
         Ok(Self {
             exprs: PerSide::from_fn(|side| keys.iter().map(|key| key.exprs[side].clone()).collect()),
             encoder: KeyEncoder::new(columns.collect::<Result<Vec<_>>>()?),

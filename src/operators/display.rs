@@ -66,7 +66,7 @@ fn definition(join: &Join, report: &JoinReport, tree: bool) -> Vec<(&'static str
         fields
             .push(("projection", list(columns.iter().map(|index| show(&column(&schema, *index))).collect())));
     }
-    for (name, nulls) in [("null_safe", Nulls::MatchNull), ("null_aware", Nulls::MatchAnything)] {
+    for (name, nulls) in [("null_safe", Nulls::Equal), ("null_aware", Nulls::Unknown)] {
         let such: Vec<String> = keys.iter().filter(|key| key.nulls == nulls).map(pair).collect();
         if !such.is_empty() {
             fields.push((name, if such.len() == keys.len() { "true".to_owned() } else { list(such) }));

@@ -50,7 +50,7 @@ pub(crate) fn salted_join(
     let salted = layout.salting.has_column;
     if salted {
         let exprs = PerSide::from_fn(|side| Arc::new(Column::new(salt_name(side), salt_index[side])) as _);
-        keys.push(Key { exprs, nulls: Nulls::MatchNothing });
+        keys.push(Key { exprs, nulls: Nulls::Unequal });
     }
     let inputs = PerSide::try_from_fn(|side| -> Result<Plan> {
         let mut input = Arc::clone(&join.inputs[side]);

@@ -50,7 +50,7 @@ impl BestMatch {
             verdict = Some((list, values[0].downcast_ref::<Column>()?.index()));
             let key = |[outer, listed]: &[PhysicalExprRef; 2]| Key {
                 exprs: PerSide::with(list, Arc::clone(listed), Arc::clone(outer)),
-                nulls: Nulls::MatchAnything,
+                nulls: Nulls::Unknown,
             };
             Some(values[1..].as_chunks().0.iter().map(key).collect())
         });
