@@ -39,9 +39,9 @@ pub use report::{
     FoldReport, HotKey, InputReport, JoinReport, PartitionReport, SaltingReport, Strategy, TaskReport,
 };
 pub use rules::{
-    ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepJoinOrder, LowerMarkers,
-    PlaceKeyFilters, PlaceSpillScope, PlanAdaptiveJoin, PlanSubqueryTests, PushFiltersByPosition,
-    RaiseMarkers, RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
+    ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepFiltersAboveTotals, KeepJoinOrder,
+    LowerMarkers, PlaceKeyFilters, PlaceSpillScope, PlanAdaptiveJoin, PlanSubqueryTests,
+    PushFiltersByPosition, RaiseMarkers, RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
 };
 pub use salt::{KeyProfile, ReplicateExec, SaltExec, SaltingExec};
 pub use session::{SkewJoinContext, SkewJoinExt};

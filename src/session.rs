@@ -17,8 +17,8 @@ use datafusion::prelude::SessionContext;
 use crate::config::SkewJoinConfig;
 use crate::hints::Declarations;
 use crate::rules::{
-    ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepJoinOrder, LowerMarkers,
-    PlaceKeyFilters, PlaceSpillScope, Placeholder, PlanAdaptiveJoin, PlanSubqueryTests,
+    ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepFiltersAboveTotals, KeepJoinOrder,
+    LowerMarkers, PlaceKeyFilters, PlaceSpillScope, Placeholder, PlanAdaptiveJoin, PlanSubqueryTests,
     PushFiltersByPosition, RaiseMarkers, RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
 };
 use crate::salt::{KeyProfile, KnownKeys, sample};
@@ -93,6 +93,11 @@ fn add_logical_rules(rules: &mut Vec<Arc<dyn OptimizerRule + Send + Sync>>) {
         rules.insert(extract, Arc::new(HideNullSafeKeys));
         rules.push(Arc::new(RestoreNullSafeKeys));
     }
+    let ours = Arc::new(KeepFiltersAboveTotals::default());
+    rules
+        .iter_mut()
+        .filter(|rule| rule.name() == ours.name())
+        .for_each(|rule| *rule = Arc::clone(&ours) as _);
     rules.insert(0, Arc::new(RaiseMarkers));
     rules.push(Arc::new(LowerMarkers));
 }

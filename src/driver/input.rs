@@ -26,7 +26,7 @@ pub(super) struct Input {
 impl Input {
     /// Batches that would take much of the join's `ceiling` are cut into smaller ones.
     pub fn new(store: Store, streams: Vec<Batches>, ceiling: usize) -> Self {
-        const NEVER_CUT_BYTES: usize = 64 << 10;
+        const NEVER_CUT_BYTES: usize = 16 << 10;
         let most = (ceiling / 8).max(NEVER_CUT_BYTES);
         let cut = |batches: Batches| {
             batches

@@ -18,6 +18,7 @@ mod session;
 mod spill_scope;
 mod split;
 mod subqueries;
+mod totals;
 mod widen;
 
 pub use adaptive::PlanAdaptiveJoin;
@@ -36,3 +37,4 @@ pub use spill_scope::PlaceSpillScope;
 pub use split::SplitSkewedJoin;
 pub(crate) use subqueries::Placeholder;
 pub use subqueries::PlanSubqueryTests;
+pub use totals::KeepFiltersAboveTotals;

@@ -17,7 +17,9 @@ impl JoinPool {
     }
 
     fn pool(&self, reservation: &MemoryReservation) -> Option<&GreedyMemoryPool> {
-        reservation.consumer().name().ends_with("JoinExec").then_some(&self.joins)
+        // DataFusion's cross join, which gives some expected rows, can't spill.
+        let name = reservation.consumer().name();
+        (name.ends_with("JoinExec") && name != "CrossJoinExec").then_some(&self.joins)
     }
 }
 
