@@ -50,7 +50,7 @@ fn batches(numbers: &[i64], key: Key) -> Vec<RecordBatch> {
 /// An inner join that outputs the build side's payload.
 async fn build(rows: Vec<RecordBatch>) -> Prober {
     let schema = rows[0].schema();
-    let key = join::Key { exprs: PerSide::from_fn(|_| column(&schema, 0)), nulls: Nulls::MatchNothing };
+    let key = join::Key { exprs: PerSide::from_fn(|_| column(&schema, 0)), nulls: Nulls::Unequal };
     let inputs = PerSide::from_fn(|_| Arc::new(EmptyExec::new(Arc::clone(&schema))) as Plan);
     let mut join = JoinDefinition::new(inputs, JoinType::Inner, Condition { keys: vec![key], filter: None });
     join.select(&[Some((Side::Left, 1))]);

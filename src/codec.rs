@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 use crate::filters::Lenient;
 use crate::fold::{Folding, Measure, Output, scale_function};
 use crate::join::{Condition, JoinDefinition, Key, Nulls, Plan, PlannedStrategy, Planning, filter_schema};
-use crate::operators::{HintNotesExec, Join, KeyFilterExec, NarrowExec, Placement, SpillScopeExec};
+use crate::operators::{HintNotesExec, Join, KeyFilterExec, NarrowExec, SpillScopeExec};
 use crate::salt::{ReplicateExec, SaltExec, SaltLayout, Salting};
 use crate::side::{PerSide, Side};
 use crate::spill::own_buffers;
@@ -141,7 +141,7 @@ impl JoinNode {
         let join_type = self.join_type.parse()?;
         let definition = JoinDefinition { inputs, join_type, condition, three_valued, projection, fetch };
         let mut join = Join::new(definition, self.strategy, self.planning);
-        (join.salting, join.placement) = (self.salting, Placement::Apart);
+        (join.salting, join.may_run_apart) = (self.salting, true);
         if let Some((outputs, weighted)) = self.folding {
             join.folding = Some(Arc::new(Folding { outputs, weighted, schema: read_batch(batch)?.schema() }));
         }

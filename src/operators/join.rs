@@ -16,21 +16,13 @@ use crate::join::{JoinDefinition, Plan, PlannedStrategy, Planning};
 use crate::salt::{KeyProfile, Salting, salted_join};
 use crate::side::{PerSide, Side};
 
-/// Where the partitions of a plan run.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Placement {
-    /// All in this process, so that they can share work.
-    Together,
-    /// Perhaps each in a process of its own.
-    Apart,
-}
-
 #[derive(Debug, Clone)]
 pub(crate) struct Join {
     pub definition: JoinDefinition,
     pub strategy: PlannedStrategy,
     pub planning: Arc<Planning>,
-    pub placement: Placement,
+    /// Whether each partition may run in a process of its own, and so can share no work.
+    pub may_run_apart: bool,
     /// What is known beforehand about each side's keys.
     pub known: PerSide<KeyProfile>,
     /// For shuffled inputs: whether the last key is a salt, or why not.
@@ -51,7 +43,7 @@ impl Join {
             definition,
             strategy,
             planning: Arc::new(planning),
-            placement: Placement::Together,
+            may_run_apart: false,
             known: PerSide::default(),
             salting: None,
             filters: DynamicFilters::default(),

@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::deliver::deliver;
-use super::join::{Join, Placement, plan_shuffle};
+use super::join::{Join, plan_shuffle};
 use crate::driver::{Director, Inputs, Tap};
 use crate::fold::with_plain_weights;
 use crate::join::{Algorithm, Choice, Limit, PlannedStrategy};
@@ -97,8 +97,8 @@ fn start(join: &Join, schema: SchemaRef, context: &Arc<TaskContext>) -> Result<V
             }
         }
     };
-    let may_share = join.placement == Placement::Together
-        && context.session_config().options().execution.enable_file_stream_work_stealing;
+    let may_share =
+        !join.may_run_apart && context.session_config().options().execution.enable_file_stream_work_stealing;
     Ok(if may_share || partitions == 1 { sharing } else { all_from_the_first(sharing, schema) })
 }
 

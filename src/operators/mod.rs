@@ -13,7 +13,7 @@ mod spill_scope;
 
 pub use exec::{AdaptiveJoinExec, BroadcastHashJoinExec, JoinExec, ShuffleJoinExec};
 pub use hint_notes::HintNotesExec;
-pub(crate) use join::{Join, Placement, plan_shuffle};
+pub(crate) use join::{Join, plan_shuffle};
 pub use key_filter::KeyFilterExec;
 pub use narrow::NarrowExec;
 pub use spill_scope::SpillScopeExec;
