@@ -82,6 +82,10 @@ impl List {
                     {
                         Ok(list)
                     }
+                    (list, _, FetchType::Literal(Some(0))) => {
+                        let rows = LogicalPlanBuilder::from(list.rows).limit(0, Some(0))?.build()?;
+                        Ok(Self { rows, single: None, ..list })
+                    }
                     _ => unsupported("beneath a LIMIT"),
                 }
             }
