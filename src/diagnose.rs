@@ -11,8 +11,9 @@ use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::TryStreamExt;
 
 use crate::config::SkewJoinConfig;
+use crate::fold::Folds;
 use crate::join::JoinDefinition;
-use crate::operators::Join;
+use crate::operators::{Join, JoinGraphExec};
 use crate::report::{JoinReport, Strategy, TaskReport};
 use crate::side::{PerSide, Side};
 use crate::size::Size;
@@ -22,7 +23,8 @@ use crate::size::Size;
 pub fn join_reports(plan: &Arc<dyn ExecutionPlan>) -> Vec<JoinReport> {
     let own = Join::of(plan.as_ref()).map(Join::report).or_else(|| stock_report(plan));
     let own = own.map(|report| if report.strategy.is_some() { report } else { from_metrics(report, plan) });
-    own.into_iter().chain(plan.children().into_iter().flat_map(join_reports)).collect()
+    let within = plan.downcast_ref::<JoinGraphExec>().map(JoinGraphExec::reports).unwrap_or_default();
+    own.into_iter().chain(within).chain(plan.children().into_iter().flat_map(join_reports)).collect()
 }
 
 /// Runs a query with `skewjoin.diagnostics` on, discards its rows, and reports on its joins.
@@ -60,6 +62,13 @@ fn from_metrics(mut report: JoinReport, plan: &Arc<dyn ExecutionPlan>) -> JoinRe
     report.build = report.planned_build.or((report.planned == Strategy::NestedLoop).then_some(Side::Left));
     report.reason = "as planned".to_owned();
     report.output_rows = Some(output_rows);
+    let before_shuffle = plan
+        .children()
+        .into_iter()
+        .flat_map(|input| std::iter::successors(Some(input), |node| only_child(node)));
+    let before_shuffle =
+        before_shuffle.filter(|node| node.name() == "FoldExec").filter_map(|node| node.metrics());
+    report.folded = Folds::report(&before_shuffle.flatten().chain(metrics.clone()).collect());
     report.spilled_bytes = metrics.spilled_bytes().unwrap_or(0);
     report.spilled_rows = metrics.spilled_rows().unwrap_or(0);
     let mut tasks: BTreeMap<usize, TaskReport> = BTreeMap::new();

@@ -10,6 +10,7 @@ mod distributed;
 mod driver;
 mod filters;
 mod fold;
+mod graph;
 mod hints;
 mod join;
 mod kernel;
@@ -32,15 +33,16 @@ pub use diagnose::{diagnose, join_reports};
 pub use distributed::SkewJoinClusterExt;
 pub use hints::{JoinHint, broadcast, hint};
 pub use operators::{
-    AdaptiveJoinExec, BroadcastHashJoinExec, HintNotesExec, JoinExec, KeyFilterExec, NarrowExec,
-    ShuffleJoinExec, SpillScopeExec,
+    AdaptiveJoinExec, BroadcastHashJoinExec, FoldExec, HintNotesExec, JoinExec, JoinGraphExec, KeyFilterExec,
+    NarrowExec, ShuffleJoinExec, SpillScopeExec,
 };
 pub use report::{
-    FoldReport, HotKey, InputReport, JoinReport, PartitionReport, SaltingReport, Strategy, TaskReport,
+    FoldReport, HotKey, InputReport, JoinReport, OrderReport, PartitionReport, SaltingReport, Strategy,
+    TaskReport,
 };
 pub use rules::{
     ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepFiltersAboveTotals, KeepJoinOrder,
-    LowerMarkers, PlaceKeyFilters, PlaceSpillScope, PlanAdaptiveJoin, PlanSubqueryTests,
+    LowerMarkers, OrderJoins, PlaceKeyFilters, PlaceSpillScope, PlanAdaptiveJoin, PlanSubqueryTests,
     PushFiltersByPosition, RaiseMarkers, RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
 };
 pub use salt::{KeyProfile, ReplicateExec, SaltExec, SaltingExec};

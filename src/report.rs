@@ -61,6 +61,9 @@ impl fmt::Display for HotKey {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct InputReport {
+    /// The tables that it reads from files, named after the file or its folder.
+    #[serde(default)]
+    pub tables: Vec<String>,
     /// The size that the planner expected.
     pub estimate: Option<Size>,
     /// The size that the join read.
@@ -97,6 +100,24 @@ pub struct FoldReport {
     pub rows_before: usize,
     /// The rows that they became.
     pub rows_after: usize,
+}
+
+/// The place of a join in the order that a [`JoinGraphExec`](crate::JoinGraphExec) chose.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct OrderReport {
+    /// Counts from 1, and is greater than that of each join beneath.
+    pub step: usize,
+    /// The joins of the graph.
+    pub steps: usize,
+    /// The whole order, such as `(nation JOIN region) JOIN supplier`.
+    pub order: String,
+    /// Whether the query has the same order.
+    pub is_as_written: bool,
+    /// The rows that this join was expected to give.
+    pub expected_rows: usize,
+    /// Why it has this place.
+    pub reason: String,
 }
 
 /// The rows of one partition of a join.
@@ -161,6 +182,8 @@ pub struct JoinReport {
     pub folded: Option<FoldReport>,
     /// Why a join that at least doubled its rows folded none.
     pub unfolded: Option<String>,
+    /// Set if the order of this join and its neighbours is chosen at run time.
+    pub order: Option<OrderReport>,
 }
 
 impl JoinReport {
@@ -193,6 +216,7 @@ impl JoinReport {
             searched: false,
             folded: None,
             unfolded: None,
+            order: None,
         }
     }
 

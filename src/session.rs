@@ -18,8 +18,9 @@ use crate::config::SkewJoinConfig;
 use crate::hints::Declarations;
 use crate::rules::{
     ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepFiltersAboveTotals, KeepJoinOrder,
-    LowerMarkers, PlaceKeyFilters, PlaceSpillScope, Placeholder, PlanAdaptiveJoin, PlanSubqueryTests,
-    PushFiltersByPosition, RaiseMarkers, RestoreNullSafeKeys, SelectBroadcastJoin, SplitSkewedJoin,
+    LowerMarkers, OrderJoins, PlaceKeyFilters, PlaceSpillScope, Placeholder, PlanAdaptiveJoin,
+    PlanSubqueryTests, PushFiltersByPosition, RaiseMarkers, RestoreNullSafeKeys, SelectBroadcastJoin,
+    SplitSkewedJoin,
 };
 use crate::salt::{KeyProfile, KnownKeys, sample};
 
@@ -68,13 +69,14 @@ fn add_physical_rules(rules: &mut Vec<PhysicalRule>) {
         .map(|at| at + 1)
         .or(position(rules, "EnsureRequirements"))
         .unwrap_or(0);
-    let ours: [PhysicalRule; 6] = [
+    let ours: [PhysicalRule; 7] = [
         Arc::new(ApplyJoinHints),
         Arc::new(SelectBroadcastJoin),
         Arc::new(SplitSkewedJoin),
         Arc::new(PlanAdaptiveJoin),
         Arc::new(IsolateGroupingSets),
         Arc::new(KeepJoinOrder),
+        Arc::new(OrderJoins),
     ];
     rules.splice(joins..joins, ours);
     for phase in [FilterPushdownPhase::Pre, FilterPushdownPhase::Post] {

@@ -23,6 +23,11 @@ impl Size {
         self.bytes.saturating_add(self.rows.saturating_mul(Self::INDEX_BYTES_PER_ROW))
     }
 
+    /// So many rows of the same width.
+    pub(crate) fn scaled_to(self, rows: usize) -> Size {
+        Size { rows, bytes: rows.saturating_mul(self.bytes / self.rows.max(1)) }
+    }
+
     /// The most memory in use while a table of these rows is built: the columns are copied once,
     /// and the keys are partitioned or the rows reordered.
     pub(crate) fn build_peak(self) -> usize {

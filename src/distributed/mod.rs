@@ -5,16 +5,18 @@ mod scout;
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::execution::SessionStateBuilder;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion_distributed::{
-    DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedExt, DistributedMetricsFormat,
-    SessionStateBuilderExt, WorkerResolver, rewrite_distributed_plan_with_metrics,
+    BroadcastExec, DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedExt,
+    DistributedMetricsFormat, SessionStateBuilderExt, WorkerResolver, rewrite_distributed_plan_with_metrics,
 };
 
 use crate::codec::SkewJoinCodec;
 use crate::config::SkewJoinConfig;
-use crate::join::PlannedStrategy;
+use crate::fold::{Measure, scale_function};
+use crate::join::{Plan, PlannedStrategy};
 use crate::operators::Join;
 use crate::session::SkewJoinExt;
 use scout::Scout;
@@ -49,17 +51,38 @@ impl SkewJoinClusterExt for SessionStateBuilder {
             .with_distributed_planner()
     }
 
-    fn with_skew_join_worker(self) -> Self {
+    fn with_skew_join_worker(mut self) -> Self {
+        self.scalar_functions().get_or_insert_default().push(scale_function());
+        self.aggregate_functions()
+            .get_or_insert_default()
+            .extend(Measure::ALL.map(Measure::weighted_for_a_task));
         self.with_distributed_user_codec(SkewJoinCodec)
     }
 }
 
-/// A task sees only its slice of each scan, so a join of ours whose inputs weren't shuffled must be
-/// the only task of its stage.
+/// A task sees only its slice of each scan, so a join of ours whose inputs weren't shuffled or
+/// broadcast must be the only task of its stage.
 fn one_task_unless_shuffled(event: DesiredTaskCountEvent) -> Option<Result<DesiredTaskCountEventResponse>> {
     let join = Join::of(event.plan.as_ref())?;
     let is_shuffled = matches!(join.strategy, PlannedStrategy::Copartitioned(_)) && join.partitions() > 1;
-    (!is_shuffled).then(|| Ok(DesiredTaskCountEventResponse::maximum(1)))
+    let is_broadcast = event.plan.children().iter().any(|input| input.is::<BroadcastExec>());
+    (!is_shuffled && !is_broadcast).then(|| Ok(DesiredTaskCountEventResponse::maximum(1)))
+}
+
+/// Has every task receive all of the side that a join in lanes builds. This comes after the optimizer,
+/// whose rules would stop at the engine's node.
+fn with_broadcasts(plan: Plan) -> Result<Plan> {
+    let broadcast = |node: Plan| {
+        let Some(join @ Join { strategy: PlannedStrategy::Lanes(choice), .. }) = Join::of(node.as_ref())
+        else {
+            return Ok(Transformed::no(node));
+        };
+        let mut inputs = join.definition.inputs.clone();
+        // The engine sets the number of tasks that receive it.
+        inputs[choice.first] = Arc::new(BroadcastExec::new(Arc::clone(&inputs[choice.first]), 1));
+        join.with_inputs(inputs).into_plan().map(Transformed::yes)
+    };
+    plan.transform_up(broadcast).data()
 }
 
 /// An executed plan with the metrics of each of its tasks.

@@ -66,10 +66,10 @@ impl QueryPlanner for Scout {
         };
         let plan = if config.enabled { annotate(plan, &state, &config, tasks).await? } else { plan.clone() };
         state.config_mut().options_mut().extensions.insert(config);
-        match &self.inner {
+        super::with_broadcasts(match &self.inner {
             Some(planner) => planner.create_physical_plan(&plan, &state).await,
             None => DefaultPhysicalPlanner::default().create_physical_plan(&plan, &state).await,
-        }
+        }?)
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::common::{Result, exec_err};
 use datafusion::execution::TaskContext;
-use datafusion::physical_plan::SpillManager;
 use datafusion::physical_plan::metrics::{MetricBuilder, SpillMetrics, Time};
 use futures::{StreamExt, TryStreamExt};
 
@@ -139,10 +138,10 @@ impl Director {
     }
 
     pub(super) fn store(&self, side: Side) -> Store {
-        let schema = Arc::clone(&self.spec.inputs[side]);
-        let spills = SpillManager::new(self.context.runtime_env(), self.spill_metrics.clone(), schema);
-        Store::new(
-            spills.with_compression_type(self.context.session_config().spill_compression()),
+        Store::open(
+            &self.context,
+            self.spill_metrics.clone(),
+            Arc::clone(&self.spec.inputs[side]),
             &self.budget,
         )
     }
@@ -277,16 +276,16 @@ impl Director {
     }
 
     /// Has the workers probe a table, then emit its remaining rows. Returns when they are done.
-    pub(super) async fn probe(&self, stage: Arc<Stage>, streams: Vec<Batches>, rounds: &mut Rounds) {
-        let count = streams.len();
-        let items = |mut stream: Batches| {
+    pub(super) async fn probe(&self, stage: Arc<Stage>, mut streams: Vec<Batches>, rounds: &mut Rounds) {
+        if let Some(wide) = &stage.wide {
+            let routed = |stream: Batches| {
+                let stage = Arc::clone(&stage);
+                stream.map(move |batch| stage.resident_part(batch?)).boxed()
+            };
+            streams = self.fold_probe(wide, &stage.prober, streams.into_iter().map(routed).collect());
+        }
+        let items = |stream: Batches| {
             let stage = Arc::clone(&stage);
-            if let Some(wide) = &stage.wide {
-                let routing = Arc::clone(&stage);
-                stream = stream.map(move |batch| routing.resident_part(batch?)).boxed();
-                let folder = Arc::clone(&wide.folders[stage.prober.probe_side()]);
-                stream = self.fold_probe(folder, &stage.prober, stream, count);
-            }
             catching(stream).map_ok(move |batch| (Arc::clone(&stage), batch)).map_err(Arc::new).boxed()
         };
         let inputs = Round::Inputs(streams.into_iter().map(items).collect());

@@ -46,6 +46,13 @@ impl Input {
         self.store.peek(batches)
     }
 
+    /// Replaces each batch that was read, of an input that hasn't spilled, by one no larger.
+    pub fn rewrite(&mut self, mut change: impl FnMut(RecordBatch) -> Result<RecordBatch>) -> Result<()> {
+        let batches = self.peek(usize::MAX);
+        drop(self.store.drain(1));
+        batches.into_iter().try_for_each(|batch| self.store.push(change(batch)?).map(drop))
+    }
+
     pub async fn spill(&mut self) -> Result<()> {
         self.store.spill().await
     }
@@ -135,7 +142,7 @@ pub(super) fn catching<T>(stream: impl Stream<Item = Result<T>>) -> impl Stream<
     AssertUnwindSafe(stream).catch_unwind().map(|item| item.unwrap_or_else(|panic| Err(panic_error(panic))))
 }
 
-pub(super) fn panic_error(panic: Box<dyn Any + Send>) -> DataFusionError {
+pub(crate) fn panic_error(panic: Box<dyn Any + Send>) -> DataFusionError {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     exec_datafusion_err!("panic while running a join: {text}")

@@ -38,6 +38,10 @@ impl Director {
             let director = self.for_partition(partition, count);
             let rows = built.clone().map_err(DataFusionError::Shared).map(move |built| match built? {
                 Built::Table(stage) => Ok(director.probe_in_order(stage, probe)),
+                Built::TooLarge(spilled) if !director.spec.ordered => {
+                    let streams = PerSide::with(build, spilled.read(1), vec![probe]);
+                    Ok(stream::select_all(director.choose(Choice::build(build, true), streams, None)).boxed())
+                }
                 Built::TooLarge(spilled) => director.join_and_restore_order((build, spilled), probe),
             });
             rows.try_flatten_stream().boxed()

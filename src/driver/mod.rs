@@ -17,10 +17,13 @@ mod replay;
 mod run;
 mod shuffle;
 mod stats;
+mod survey;
 
 // Named here so that the model checker can compile `board` against its own mutex.
 use std::sync::Mutex as BoardMutex;
 
 pub(crate) use director::{Director, Inputs};
+pub(crate) use input::panic_error;
 pub(crate) use shuffle::Shuffle;
-pub(crate) use stats::{Stats, Tap};
+pub(crate) use stats::{Stats, Tap, costs};
+pub(crate) use survey::{Findings, Survey, first_wave};

@@ -16,7 +16,7 @@ use futures::{StreamExt, TryStreamExt};
 use super::board::{self, Board, Work};
 use super::director::{Director, Stage};
 use super::input::{catching, panic_error};
-use crate::join::Plan;
+use super::shuffle::Sequel;
 use crate::kernel::{Expansion, Leftover};
 use crate::spill::Batches;
 
@@ -45,7 +45,7 @@ struct Run {
     director: Arc<Director>,
     board: Board<Item, Job, Failure>,
     /// The plan whose partitions the workers go on to, if the join comes to shuffle.
-    sequel: Arc<OnceLock<Plan>>,
+    sequel: Arc<OnceLock<Sequel>>,
 }
 
 impl Director {
@@ -53,7 +53,7 @@ impl Director {
     /// returns, if any.
     pub(super) fn run<F>(self, direct: impl FnOnce(Arc<Self>, Rounds) -> F + Send + 'static) -> Vec<Batches>
     where
-        F: Future<Output = Result<Option<Plan>>> + Send,
+        F: Future<Output = Result<Option<Sequel>>> + Send,
     {
         let (director, sequel) = (Arc::new(self), Arc::new(OnceLock::new()));
         let (directing, found) = (Arc::clone(&director), Arc::clone(&sequel));
@@ -75,12 +75,12 @@ impl Run {
             let compute = MetricBuilder::new(&self.director.stats.metrics).elapsed_compute(partition);
             self.work(worker, &compute, &mut emitter).await?;
             if let Some(sequel) = self.sequel.get() {
-                let mut rows = sequel.execute(worker, Arc::clone(&self.director.context))?;
+                let mut rows = sequel.plan.execute(worker, Arc::clone(&self.director.context))?;
                 while let Some(batch) = rows.next().await {
                     let batch = batch?;
                     emitter
                         .emit(
-                            self.director
+                            sequel
                                 .weigher
                                 .as_ref()
                                 .map_or(Ok(batch.clone()), |weigher| weigher.weigh(&batch))?,

@@ -8,8 +8,9 @@ use super::director::{Director, Inputs};
 use super::input::Input;
 use super::replay::replay;
 use super::stats::Stats;
+use crate::fold::{WINDOW_BATCHES, Weigher};
 use crate::join::{Algorithm, Estimate, JoinDefinition, Plan, Planning};
-use crate::salt::{SaltLayout, Salting};
+use crate::salt::{KeyProfile, SaltLayout, Salting};
 use crate::side::{PerSide, Side};
 use crate::spill::Batches;
 
@@ -19,6 +20,14 @@ pub(crate) struct Shuffle {
     pub algorithm: Algorithm,
     pub planning: Planning,
     pub layout: SaltLayout,
+    /// What is known beforehand about each side's keys.
+    pub known: PerSide<KeyProfile>,
+}
+
+/// The plan that a join goes on to, with what makes the join's output of its rows.
+pub(super) struct Sequel {
+    pub plan: Plan,
+    pub weigher: Option<Arc<Weigher>>,
 }
 
 /// Gives the plan, and the record of the join in it.
@@ -46,11 +55,16 @@ impl Director {
         algorithm: Algorithm,
         reason: String,
         planner: ShufflePlanner,
-    ) -> Result<Plan> {
+    ) -> Result<Sequel> {
         self.conclude(algorithm.strategy(), None, reason);
         let mut planning = Planning::clone(&self.planning);
         let unsalted = Salting::ruled_out_while_running(&planning);
         let first = planning.smaller_side();
+        if self.folding.is_some() {
+            let rows = WINDOW_BATCHES * self.batch_size();
+            inputs[first].read(move |size| size.rows >= rows).await?;
+        }
+        let wide = self.wide_for(first, &inputs[first].peek(usize::MAX))?;
         if unsalted.is_none() || self.filters.reaches(first.other()) {
             self.read_ahead(&mut inputs[first], &mut planning.estimates[first]).await?;
             let seen = inputs[first].seen();
@@ -69,13 +83,20 @@ impl Director {
             }
         };
         self.stats.facts.lock().salting = Some(layout.salting.clone());
-        let replay =
-            |input: Input, side: Side| replay(&self.spec.inputs[side], input.into_streams(self.workers()));
+        let spec = wide.as_ref().map_or(&self.spec, |wide| &wide.spec);
+        let replay = |input: Input, side: Side| {
+            let mut streams = input.into_streams(self.workers());
+            if let Some(wide) = &wide {
+                streams = self.fold_streams(wide, side, streams, 0);
+            }
+            replay(&spec.inputs[side], streams)
+        };
         let inputs = PerSide::new(replay(inputs.left, Side::Left)?, replay(inputs.right, Side::Right)?);
-        let join = JoinDefinition { inputs, fetch: None, ..self.spec.join.clone() };
-        let (plan, stats) = planner(Shuffle { join, algorithm, planning, layout })?;
+        let join = JoinDefinition { inputs, fetch: None, ..spec.join.clone() };
+        let (plan, stats) =
+            planner(Shuffle { join, algorithm, planning, layout, known: PerSide::default() })?;
         self.stats.facts.lock().shuffled = Some(stats);
-        Ok(plan)
+        Ok(Sequel { plan, weigher: wide.map(|wide| wide.weigher).or(self.weigher.clone()) })
     }
 
     /// Reads an input to its end or, without a disk, as far as memory allows.

@@ -9,7 +9,7 @@ use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricValue, M
 use parking_lot::Mutex;
 
 use crate::kernel::{JoinSpec, Tally};
-use crate::report::{FoldReport, Strategy};
+use crate::report::Strategy;
 use crate::salt::{KeySketch, Salting, is_copy};
 use crate::side::{PerSide, Side};
 use crate::size::Size;
@@ -34,7 +34,6 @@ pub(crate) struct Facts {
     pub partition_rows: Vec<usize>,
     /// The join's salt, or why it has none, if it chose to shuffle while running.
     pub salting: Option<Salting>,
-    pub folded: Option<FoldReport>,
     /// The record of the join beneath that shuffle.
     pub shuffled: Option<Arc<Stats>>,
 }
@@ -62,7 +61,8 @@ pub(crate) struct Tap {
     pub side: Side,
     /// Set for a join that is pinned to this partition.
     pub partition: Option<usize>,
-    pub salted: bool,
+    /// The column of salts, if there is one.
+    pub salt: Option<usize>,
     /// Set if keys are to be sampled.
     pub sketch: Option<Arc<JoinSpec>>,
 }
@@ -79,8 +79,7 @@ impl Stats {
             let keys = spec.keys.columns(tap.side, batch)?;
             self.sketches[tap.side].lock().add(&keys, size)?;
         }
-        let salts =
-            batch.columns().last().filter(|_| tap.salted).map(|salts| salts.as_primitive::<UInt32Type>());
+        let salts = tap.salt.map(|salt| batch.column(salt).as_primitive::<UInt32Type>());
         let copies =
             salts.map_or(0, |salts| salts.values().iter().filter(|salt| is_copy(**salt, tap.side)).count());
         let mut facts = self.facts.lock();
@@ -100,7 +99,7 @@ impl Stats {
 }
 
 /// The metrics that an operator adds to those of the operator that runs it.
-pub(super) fn costs(metrics: MetricsSet) -> MetricsSet {
+pub(crate) fn costs(metrics: MetricsSet) -> MetricsSet {
     use MetricValue::*;
     let is_cost = |value: &MetricValue| {
         matches!(value, ElapsedCompute(_) | SpillCount(_) | SpilledBytes(_) | SpilledRows(_))

@@ -47,6 +47,11 @@ impl DynamicFilters {
         self.0[side].is_some()
     }
 
+    /// Whether some filter says more than `true`.
+    pub fn is_published(&self) -> bool {
+        self.iter().any(|filter| filter.current().is_ok_and(|test| !test.eq(&lit(true))))
+    }
+
     /// The scans keep a filter when their plan is reset, so each run starts by clearing it.
     pub fn reset(&self) -> Result<()> {
         let published = self.iter().filter(|filter| filter.snapshot_generation() > 1);

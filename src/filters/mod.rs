@@ -2,9 +2,11 @@
 
 mod dynamic;
 mod in_table;
+mod inlets;
 mod lenient;
 mod sieve;
 
 pub(crate) use dynamic::DynamicFilters;
+pub(crate) use inlets::Inlets;
 pub(crate) use lenient::Lenient;
-pub(crate) use sieve::Sieve;
+pub(crate) use sieve::{MAX_PASSING, Sieve};

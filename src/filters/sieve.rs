@@ -8,9 +8,9 @@ use super::in_table::InTable;
 use crate::kernel::{pick_rows, take_rows};
 
 /// A table must let through less than this share of the rows to be worth asking.
-const MAX_PASSING: f64 = 0.4;
+pub(crate) const MAX_PASSING: f64 = 0.4;
 
-/// The tables are tried on a few rows of every so many batches.
+/// The tables are tried on a few rows of every so many batches, and when one is new.
 const TRIAL_EVERY: usize = 32;
 const TRIAL_ROWS: usize = 256;
 
@@ -22,11 +22,13 @@ pub(crate) struct Sieve {
     /// The tables to ask, in order.
     chosen: Vec<InTable>,
     batches: usize,
+    /// Changes whenever a filter does.
+    generation: u64,
 }
 
 impl Sieve {
     pub fn new(filters: Vec<PhysicalExprRef>, parents: Option<u64>) -> Self {
-        Self { filters, parents, chosen: Vec::new(), batches: 0 }
+        Self { filters, parents, chosen: Vec::new(), batches: 0, generation: 0 }
     }
 
     fn choose(&mut self, batch: &RecordBatch) -> Result<()> {
@@ -64,7 +66,10 @@ impl Sieve {
         if batch.num_rows() == 0 {
             return Ok(batch);
         }
-        if self.batches.is_multiple_of(TRIAL_EVERY) {
+        let generation = self.filters.iter().map(|filter| filter.snapshot_generation()).sum();
+        if std::mem::replace(&mut self.generation, generation) != generation
+            || self.batches.is_multiple_of(TRIAL_EVERY)
+        {
             self.choose(&batch)?;
         }
         self.batches += 1;

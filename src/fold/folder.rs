@@ -45,7 +45,7 @@ impl Folder {
         at
     }
 
-    pub(super) fn schema(&self) -> &SchemaRef {
+    pub fn schema(&self) -> &SchemaRef {
         &self.schema
     }
 

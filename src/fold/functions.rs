@@ -70,15 +70,20 @@ impl Measure {
     /// The same aggregate, with the same state, of `(value, weight)`. A value to add up must be the
     /// sum over the rows that it stands for.
     pub fn weighted(self) -> Arc<AggregateUDF> {
+        self.weighted_up_to(TOO_MANY)
+    }
+
+    /// The same for one task of a cluster, which can't know what the others count.
+    #[cfg(feature = "proto")]
+    pub fn weighted_for_a_task(self) -> Arc<AggregateUDF> {
+        const MAX_TASKS: i64 = 4096;
+        self.weighted_up_to(TOO_MANY / MAX_TASKS)
+    }
+
+    fn weighted_up_to(self, rows: i64) -> Arc<AggregateUDF> {
         let (stock, signature) = (self.stock(), Signature::any(2, Volatility::Immutable));
-        let name = format!("weighted_{}", stock.name());
-        Arc::new(AggregateUDF::new_from_impl(Weighted {
-            measure: self,
-            name,
-            stock,
-            signature,
-            rows: Arc::default(),
-        }))
+        let (name, rows) = (format!("weighted_{}", stock.name()), Arc::new(AtomicI64::new(TOO_MANY - rows)));
+        Arc::new(AggregateUDF::new_from_impl(Weighted { measure: self, name, stock, signature, rows }))
     }
 }
 
@@ -88,7 +93,7 @@ struct Weighted {
     name: String,
     stock: Arc<AggregateUDF>,
     signature: Signature,
-    /// The weight that all partitions have met. While it fits, so does every count.
+    /// The weight that all partitions have met, and that is kept for other tasks. While it fits, so does every count.
     rows: Arc<AtomicI64>,
 }
 

@@ -5,7 +5,7 @@
 //! multiplies the weights of a pair, and the aggregate counts each row by its weight.
 //!
 //! [`Folding`] is what the planner asks of a join. [`Repeats`] tells at run time whether folding would
-//! pay, [`Folder`] does it, and [`Weigher`] makes the join's output.
+//! pay, [`Folds`] does it, and [`Weigher`] makes the join's output.
 
 mod folder;
 mod functions;
@@ -14,10 +14,11 @@ mod plan;
 mod repeats;
 mod weigher;
 mod weights;
+mod windows;
 
-pub(crate) use folder::Folder;
 pub(crate) use functions::{Measure, scale_function};
 pub(crate) use plan::{Folding, Merge, Output, Wide};
 pub(crate) use repeats::Repeats;
 pub(crate) use weigher::Weigher;
 pub(crate) use weights::{can_scale, with_plain_weights};
+pub(crate) use windows::{Folds, WINDOW_BATCHES};

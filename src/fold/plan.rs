@@ -68,21 +68,31 @@ impl Folding {
         Weigher::select(join, self)
     }
 
+    /// The folder of one input, of which the join tests these columns; and for each output that comes
+    /// from this input, its wide column.
+    pub fn folder(&self, side: Side, input: SchemaRef, tested: &[usize]) -> (Folder, Vec<Option<usize>>) {
+        let mut folder = Folder::new(Arc::clone(&input), self.weighted[side]);
+        for column in tested {
+            folder.carry(*column, Merge::Needed, input.field(*column).data_type());
+        }
+        let places = self.outputs.iter().zip(self.schema.fields()).map(|(output, field)| {
+            let (_, column) = output.source.filter(|(owner, _)| *owner == side)?;
+            Some(folder.carry(column, output.merge, field.data_type()))
+        });
+        let places = places.collect();
+        (folder, places)
+    }
+
     pub fn wide(&self, join: &JoinDefinition) -> Result<Wide> {
         let mut outputs = self.outputs.clone();
-        let mut folders = PerSide::from_fn(|side| {
-            let input = join.inputs[side].schema();
-            let mut folder = Folder::new(Arc::clone(&input), self.weighted[side]);
-            for tested in join.condition.columns(side) {
-                folder.carry(tested, Merge::Needed, input.field(tested).data_type());
+        let folders = PerSide::from_fn(|side| {
+            let (folder, places) =
+                self.folder(side, join.inputs[side].schema(), &join.condition.columns(side));
+            for (output, place) in outputs.iter_mut().zip(places) {
+                output.source = place.map(|column| (side, column)).or(output.source);
             }
             folder
         });
-        for (output, field) in outputs.iter_mut().zip(self.schema.fields()) {
-            if let Some((side, column)) = &mut output.source {
-                *column = folders[*side].carry(*column, output.merge, field.data_type());
-            }
-        }
         let input = |side: Side| Arc::new(EmptyExec::new(Arc::clone(folders[side].schema()))) as Plan;
         let mut join = JoinDefinition { inputs: PerSide::from_fn(input), ..join.clone() };
         let weigher = Weigher::select(

@@ -1,14 +1,13 @@
 //! Telling from a sample whether some rows repeat enough to be worth folding.
 
-use std::hash::BuildHasher;
-
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::interleave;
 use datafusion::common::Result;
 use datafusion::common::hash_utils::{RandomState, create_hashes};
 use foldhash::HashSet;
-use foldhash::quality::FixedState;
+
+use crate::kernel::sample_places;
 
 /// Folding pays once a row is, on average, equal to this many others.
 const MIN_TWINS: f64 = 2.0;
@@ -31,7 +30,7 @@ impl Repeats {
         if rows < HOT || columns.is_empty() {
             return Ok(if rows < HOT { Repeats::Few } else { Repeats::Many });
         }
-        let places = sample(batches, rows, (4 * rows.isqrt()).max(64));
+        let places = sample_places(batches, (4 * rows.isqrt()).max(64), 0);
         let pick = |column: &usize| {
             let chunks: Vec<&dyn Array> =
                 batches.iter().map(|batch| batch.column(*column).as_ref()).collect();
@@ -66,23 +65,4 @@ fn hashes(columns: &[ArrayRef]) -> Result<Vec<u64>> {
     let mut hashes = vec![0; columns[0].len()];
     create_hashes(columns, &RandomState::default(), &mut hashes)?;
     Ok(hashes)
-}
-
-/// The batch and the row of about `wanted` different rows, picked evenly, and the same each time.
-fn sample(batches: &[RecordBatch], rows: usize, wanted: usize) -> Vec<(usize, usize)> {
-    let pick = |draw: usize| {
-        if rows <= wanted { draw } else { FixedState::default().hash_one(draw) as usize % rows }
-    };
-    let mut picked: Vec<usize> = (0..wanted.min(rows)).map(pick).collect();
-    picked.sort_unstable();
-    picked.dedup();
-    let (mut batch, mut first) = (0, 0);
-    let place = |row: usize| {
-        while row >= first + batches[batch].num_rows() {
-            first += batches[batch].num_rows();
-            batch += 1;
-        }
-        (batch, row - first)
-    };
-    picked.into_iter().map(place).collect()
 }

@@ -5,17 +5,16 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use arrow::row::{RowConverter, SortField};
-use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::Operator;
-use datafusion::physical_expr::expressions::{BinaryExpr, Column, LambdaVariable, Literal, lit};
+use datafusion::physical_expr::expressions::{BinaryExpr, Column, Literal, lit};
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalExprRef, conjunction, split_conjunction};
-use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter};
 use serde::{Deserialize, Serialize};
 
 use super::columns::{column, replace_columns, value_type};
+use super::safety::can_move;
 use crate::side::{PerSide, Side};
 
 /// What a NULL in a key matches.
@@ -28,6 +27,18 @@ pub(crate) enum Nulls {
     /// `(a = b) IS NOT FALSE`, which is what `NOT IN` asks of a list. Only anti and mark joins have
     /// such keys.
     Unknown,
+}
+
+impl Nulls {
+    /// The test that two values match.
+    pub fn compare(self, left: PhysicalExprRef, right: PhysicalExprRef) -> PhysicalExprRef {
+        let binary = |left, op, right| Arc::new(BinaryExpr::new(left, op, right)) as PhysicalExprRef;
+        match self {
+            Nulls::Unequal => binary(left, Operator::Eq, right),
+            Nulls::Equal => binary(left, Operator::IsNotDistinctFrom, right),
+            Nulls::Unknown => binary(binary(left, Operator::Eq, right), Operator::IsDistinctFrom, lit(false)),
+        }
+    }
 }
 
 /// An equality of two expressions, each over the columns of its own input.
@@ -98,12 +109,7 @@ pub(crate) fn side_of(expr: &PhysicalExprRef, filter: &JoinFilter) -> Option<Sid
     let columns = collect_columns(expr);
     let mut sides = columns.iter().map(|column| filter.column_indices()[column.index()].side);
     let side = sides.next()?;
-    Side::of(side).filter(|_| sides.all(|other| other == side) && !is_volatile(expr) && !has_lambda(expr))
-}
-
-/// A lambda's variables are numbered after the columns of its batch, so it can't be moved to another.
-pub(super) fn has_lambda(expr: &PhysicalExprRef) -> bool {
-    expr.exists(|node| Ok(node.is::<LambdaVariable>())).unwrap_or(true)
+    Side::of(side).filter(|_| sides.all(|other| other == side) && can_move(expr))
 }
 
 /// A part of `filter` that has columns of one input only, in terms of that input.
@@ -159,6 +165,12 @@ impl Condition {
         self.key_exprs(Side::Left).into_iter().zip(self.key_exprs(Side::Right)).collect()
     }
 
+    /// Both operands of each key, and then the filter.
+    pub fn exprs(&self) -> Vec<PhysicalExprRef> {
+        let keys = self.key_pairs().into_iter().flat_map(<[_; 2]>::from);
+        keys.chain(self.filter.iter().map(|filter| Arc::clone(filter.expression()))).collect()
+    }
+
     /// For each key, whether two NULLs match.
     pub fn null_safety(&self) -> Vec<bool> {
         self.keys.iter().map(|key| key.nulls == Nulls::Equal).collect()
@@ -196,15 +208,8 @@ impl Condition {
 
     /// Makes the `chosen` keys terms of the filter.
     pub fn demote_keys(&mut self, inputs: &PerSide<SchemaRef>, chosen: impl Fn(&Key) -> bool) -> Result<()> {
-        let binary = |left, op, right| Arc::new(BinaryExpr::new(left, op, right)) as PhysicalExprRef;
         for key in self.keys.extract_if(.., |key| chosen(key)).collect::<Vec<_>>() {
-            self.add_term(key.exprs, inputs, |left, right| match key.nulls {
-                Nulls::Unequal => binary(left, Operator::Eq, right),
-                Nulls::Equal => binary(left, Operator::IsNotDistinctFrom, right),
-                Nulls::Unknown => {
-                    binary(binary(left, Operator::Eq, right), Operator::IsDistinctFrom, lit(false))
-                }
-            })?;
+            self.add_term(key.exprs, inputs, |left, right| key.nulls.compare(left, right))?;
         }
         Ok(())
     }

@@ -7,14 +7,18 @@ mod condition;
 mod definition;
 mod emit;
 mod parts;
+mod safety;
 mod stock;
 mod strategy;
+mod tables;
 
 pub(crate) use columns::{Plan, column, columns_of, project, replace_columns, value_type};
-#[cfg_attr(not(feature = "proto"), allow(unused_imports))]
-pub(crate) use condition::{Condition, filter_schema};
-pub(crate) use condition::{Key, Nulls, lower, side_of};
+#[cfg(feature = "proto")]
+pub(crate) use condition::filter_schema;
+pub(crate) use condition::{Condition, Key, Nulls, lower, side_of};
 pub(crate) use definition::JoinDefinition;
 pub(crate) use emit::{Emit, Keep};
 pub(crate) use parts::{Bound, Parts};
+pub(crate) use safety::{can_fail, can_move};
 pub(crate) use strategy::{Algorithm, Choice, Estimate, Hinted, Limit, PlannedStrategy, Planning};
+pub(crate) use tables::{table_names, table_rows};

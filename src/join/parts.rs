@@ -10,7 +10,8 @@ use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::joins::utils::JoinFilter;
 
 use super::columns::value_type;
-use super::condition::{Key, Nulls, are_alike, has_lambda, operands, side_of};
+use super::condition::{Key, Nulls, are_alike, operands, side_of};
+use super::safety::has_lambda;
 use crate::side::{PerSide, Side};
 
 /// The terms of a filter by kind. All expressions but keys are over the filter's columns.

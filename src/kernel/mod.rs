@@ -21,6 +21,7 @@ mod output;
 mod parallel;
 mod probe;
 mod residual;
+mod sample;
 mod search;
 mod spec;
 mod table;
@@ -33,6 +34,7 @@ pub(crate) use keys::KeyEncoder;
 pub(crate) use ones::{is_ones, ones};
 pub(crate) use parallel::joined;
 pub(crate) use probe::{Leftover, Prober};
+pub(crate) use sample::sample_places;
 pub(crate) use spec::{JoinSpec, Tally};
 pub(crate) use table::{Duplicates, Table};
 

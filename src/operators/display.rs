@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use arrow::datatypes::{FieldRef, Schema};
 use datafusion::physical_expr::{PhysicalExprRef, conjunction_opt};
 use datafusion::physical_expr_common::physical_expr::fmt_sql;
 use datafusion::physical_plan::DisplayFormatType;
@@ -20,24 +21,49 @@ pub(super) fn fmt(
 ) -> fmt::Result {
     let tree = format == DisplayFormatType::TreeRender;
     let mut fields = definition(join, report, tree);
-    fields.extend(outcome(report));
-    if report.strategy.is_some() && join.definition.condition.filter.is_some() {
-        fields.extend(report.searched.then(|| ("searched", "true".to_owned())));
-        fields.push(("pairs_tested", report.pairs_tested.to_string()));
-    }
-    if tree {
-        return fields.iter().try_for_each(|(name, value)| writeln!(f, "{name}={value}"));
-    }
-    let fields: Vec<String> = fields.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    write!(f, "{}: {}", report.operator, fields.join(", "))
+    fields.extend(outcome(join, report));
+    write(&report.operator, &fields, format, f)
 }
 
-fn definition(join: &Join, report: &JoinReport, tree: bool) -> Vec<(&'static str, String)> {
+/// Names and values.
+pub(super) type Fields = Vec<(&'static str, String)>;
+
+pub(super) fn write(
+    operator: &str,
+    fields: &Fields,
+    format: DisplayFormatType,
+    f: &mut fmt::Formatter,
+) -> fmt::Result {
+    if format == DisplayFormatType::TreeRender {
+        return fields.iter().try_for_each(|(name, value)| writeln!(f, "{name}={value}"));
+    }
+    write!(f, "{operator}: {}", in_a_line(fields))
+}
+
+pub(super) fn in_a_line(fields: &Fields) -> String {
+    fields.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(", ")
+}
+
+pub(super) fn list(items: impl IntoIterator<Item = String>, tree: bool) -> String {
+    let items = items.into_iter().collect::<Vec<_>>().join(", ");
+    if tree { items } else { format!("[{items}]") }
+}
+
+/// The columns of a node that may fold.
+pub(super) fn may_fold(merges: impl Iterator<Item = Merge>, schema: &Schema) -> Vec<String> {
+    let column = |(merge, field): (Merge, &FieldRef)| match merge {
+        Merge::Needed => field.name().clone(),
+        merge => format!("{}({})", format!("{merge:?}").to_lowercase(), field.name()),
+    };
+    merges.zip(schema.fields()).map(column).chain(["weight".to_owned()]).collect()
+}
+
+fn definition(join: &Join, report: &JoinReport, tree: bool) -> Fields {
     let (definition, planning) = (&join.definition, &join.planning);
     let (keys, filter) = (&definition.condition.keys, definition.condition.filter.as_ref());
     let show =
         |expr: &PhysicalExprRef| if tree { fmt_sql(expr.as_ref()).to_string() } else { expr.to_string() };
-    let list = |items: Vec<String>| if tree { items.join(", ") } else { format!("[{}]", items.join(", ")) };
+    let list = |items: Vec<String>| list(items, tree);
     let pair = |key: &Key| format!("({}, {})", key.exprs.left, key.exprs.right);
     let mut fields = vec![("join_type", report.join_type.clone())];
     if !keys.is_empty() {
@@ -55,12 +81,10 @@ fn definition(join: &Join, report: &JoinReport, tree: bool) -> Vec<(&'static str
         fields.extend(conjunction_opt(rest).map(|rest| ("filter", show(&rest))));
     }
     if let Some(folding) = join.folding.as_ref().filter(|_| !tree) {
-        let outputs =
-            folding.outputs.iter().zip(folding.schema.fields()).map(|(output, field)| match output.merge {
-                Merge::Needed => field.name().clone(),
-                merge => format!("{}({})", format!("{merge:?}").to_lowercase(), field.name()),
-            });
-        fields.push(("may_fold", list(outputs.chain(["weight".to_owned()]).collect())));
+        fields.push((
+            "may_fold",
+            list(may_fold(folding.outputs.iter().map(|output| output.merge), &folding.schema)),
+        ));
     } else if let Some(columns) = definition.projection.as_ref().filter(|_| !tree) {
         let schema = definition.full_schema();
         fields
@@ -82,7 +106,7 @@ fn definition(join: &Join, report: &JoinReport, tree: bool) -> Vec<(&'static str
     fields
 }
 
-fn outcome(report: &JoinReport) -> Vec<(&'static str, String)> {
+pub(super) fn outcome(join: &Join, report: &JoinReport) -> Fields {
     let mut fields = Vec::new();
     fields.extend(report.strategy.map(|strategy| ("strategy", strategy.to_string())));
     fields.extend(report.build.map(|side| ("build", side.to_string())));
@@ -107,6 +131,10 @@ fn outcome(report: &JoinReport) -> Vec<(&'static str, String)> {
             fields.extend(report.balance().map(|balance| ("balance", format!("{balance:.2}"))));
             fields.extend(report.output_balance().map(|balance| ("output_balance", format!("{balance:.2}"))));
         }
+    }
+    if report.strategy.is_some() && join.definition.condition.filter.is_some() {
+        fields.extend(report.searched.then(|| ("searched", "true".to_owned())));
+        fields.push(("pairs_tested", report.pairs_tested.to_string()));
     }
     fields
 }

@@ -11,7 +11,7 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{Distribution, Partitioning, PhysicalExprRef};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::joins::utils::{JoinFilter, JoinOn};
-use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::physical_plan::metrics::{BaselineMetrics, MetricsSet};
 use datafusion::physical_plan::projection::{EmbeddedProjection, ProjectionExec, try_embed_projection};
 use datafusion::physical_plan::{
     ChildStats, ChildrenPropertiesMode, DisplayAs, DisplayFormatType, ExecutionPlan,
@@ -19,8 +19,9 @@ use datafusion::physical_plan::{
     apply_expression_roots,
 };
 
+use super::deliver::deliver;
 use super::join::Join;
-use super::launch::Launcher;
+use super::launch::{Launcher, start};
 use crate::join::{JoinDefinition, Plan, PlannedStrategy};
 use crate::report::JoinReport;
 use crate::side::{PerSide, Side};
@@ -181,9 +182,10 @@ impl<K: Kind> ExecutionPlan for JoinExec<K> {
         &self,
         f: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        let keys = self.on().into_iter().flat_map(<[_; 2]>::from);
-        let filter = self.filter().map(|filter| Arc::clone(filter.expression()));
-        apply_expression_roots(keys.chain(filter).chain(self.dynamic_expressions_produced()), f)
+        apply_expression_roots(
+            self.join.definition.condition.exprs().into_iter().chain(self.dynamic_expressions_produced()),
+            f,
+        )
     }
 
     fn dynamic_expressions_produced(&self) -> Vec<PhysicalExprRef> {
@@ -208,7 +210,9 @@ impl<K: Kind> ExecutionPlan for JoinExec<K> {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        self.launcher.launch(&self.join, self.schema(), partition, &context)
+        let rows = self.launcher.launch(K::NAME, partition, || start(&self.join, self.schema(), &context))?;
+        let metrics = BaselineMetrics::new(&self.join.stats.metrics, partition);
+        Ok(deliver(rows, self.schema(), context.session_config().batch_size(), self.fetch(), metrics))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

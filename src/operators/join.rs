@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use datafusion::common::{Result, Statistics};
 use datafusion::physical_expr::EquivalenceProperties;
 use datafusion::physical_expr::equivalence::ProjectionMapping;
+use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, StatisticsArgs};
 
@@ -92,9 +93,20 @@ impl Join {
     }
 
     /// A copy that hasn't run, for other inputs and outputs.
-    pub fn folding_as(&self, definition: JoinDefinition, folding: Folding) -> Self {
+    pub fn redefined(&self, definition: JoinDefinition) -> Self {
         let (stats, estimator) = Default::default();
-        Self { definition, folding: Some(Arc::new(folding)), stats, estimator, ..self.clone() }
+        Self { definition, stats, estimator, ..self.clone() }
+    }
+
+    /// The column of an input that holds its salts.
+    pub fn salt(&self, side: Side) -> Option<usize> {
+        let key = self
+            .definition
+            .condition
+            .keys
+            .last()
+            .filter(|_| self.salting.as_ref().is_some_and(|salting| salting.has_column))?;
+        key.exprs[side].downcast_ref::<Column>().map(Column::index)
     }
 
     /// For each output column, the input column that a filter on it may be moved to.
@@ -152,12 +164,12 @@ impl Join {
 
 /// A shuffle of both inputs under a [`ShuffleJoinExec`], and the record of that join.
 pub(crate) fn plan_shuffle(
-    Shuffle { join, algorithm, planning, layout }: Shuffle,
+    Shuffle { join, algorithm, planning, layout, known }: Shuffle,
 ) -> Result<(Plan, Arc<Stats>)> {
     let (salting, stats) = (Some(layout.salting.clone()), Arc::<Stats>::default());
     let plan = salted_join(&join, layout, planning.partitions, planning.batch_size, |shuffled| {
         let join = Join::new(shuffled, PlannedStrategy::Copartitioned(algorithm), planning);
-        Join { salting, stats: Arc::clone(&stats), ..join }.into_plan()
+        Join { salting, known, stats: Arc::clone(&stats), ..join }.into_plan()
     })?;
     Ok((plan, stats))
 }

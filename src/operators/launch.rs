@@ -4,19 +4,18 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, exec_err, internal_err};
+use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryLimit;
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::ExecutionPlanProperties;
-use datafusion::physical_plan::metrics::{BaselineMetrics, MetricBuilder};
+use datafusion::physical_plan::metrics::MetricBuilder;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-use super::deliver::deliver;
 use super::join::{Join, plan_shuffle};
 use crate::driver::{Director, Inputs, Tap};
 use crate::fold::with_plain_weights;
-use crate::join::{Algorithm, Choice, Limit, PlannedStrategy};
+use crate::join::{Algorithm, Choice, Limit, Plan, PlannedStrategy};
 use crate::kernel::JoinSpec;
 use crate::salt::Salting;
 use crate::side::PerSide;
@@ -34,39 +33,30 @@ impl std::fmt::Debug for Launcher {
 }
 
 impl Launcher {
+    /// The stream of one partition. `start` gives those of all, if none was executed before.
     pub fn launch(
         &self,
-        join: &Join,
-        schema: SchemaRef,
+        name: &str,
         partition: usize,
-        context: &Arc<TaskContext>,
-    ) -> Result<SendableRecordBatchStream> {
+        start: impl FnOnce() -> Result<Vec<Batches>>,
+    ) -> Result<Batches> {
         let mut partitions = self.0.lock();
         if partitions.is_empty() {
-            partitions.extend(start(join, Arc::clone(&schema), context)?.into_iter().map(Some));
+            partitions.extend(start()?.into_iter().map(Some));
         }
-        let name = join.name();
         // A second run would find its scans used up, or share the rows out differently.
-        let mut rows = match partitions.get_mut(partition).map(Option::take) {
-            Some(Some(rows)) => rows,
-            Some(None) => {
-                return exec_err!(
-                    "partition {partition} of {name} was executed already: plan the query anew, or call reset_plan_states"
-                );
-            }
-            None => return internal_err!("{name} has no partition {partition}"),
-        };
-        let is_limited = matches!(context.memory_pool().memory_limit(), MemoryLimit::Finite(_));
-        if join.feeds_sort && is_limited {
-            rows = rows.map(|batch| detached(batch?)).boxed();
+        match partitions.get_mut(partition).map(Option::take) {
+            Some(Some(rows)) => Ok(rows),
+            Some(None) => exec_err!(
+                "partition {partition} of {name} was executed already: plan the query anew, or call reset_plan_states"
+            ),
+            None => internal_err!("{name} has no partition {partition}"),
         }
-        let metrics = BaselineMetrics::new(&join.stats.metrics, partition);
-        Ok(deliver(rows, schema, context.session_config().batch_size(), join.definition.fetch, metrics))
     }
 }
 
 /// The streams of all partitions. None does anything until it is polled.
-fn start(join: &Join, schema: SchemaRef, context: &Arc<TaskContext>) -> Result<Vec<Batches>> {
+pub(super) fn start(join: &Join, schema: SchemaRef, context: &Arc<TaskContext>) -> Result<Vec<Batches>> {
     let (mut definition, partitions) = (join.definition.clone(), join.partitions());
     if join.salting.as_ref().is_some_and(|salting| salting.is_implied_on(partitions)) {
         definition.condition.keys.pop();
@@ -81,9 +71,15 @@ fn start(join: &Join, schema: SchemaRef, context: &Arc<TaskContext>) -> Result<V
     let director = Director::new(spec, planning, own_context, budget, stats, join.filters.clone())
         .folding(join.folding.clone());
     let sharing = match join.strategy {
-        PlannedStrategy::Lanes(choice) => return Ok(director.lanes(choice, inputs)),
+        PlannedStrategy::Lanes(choice) => {
+            return Ok(for_sort(director.lanes(choice, inputs), join.feeds_sort, context));
+        }
         PlannedStrategy::Copartitioned(algorithm) => {
-            return partition_by_partition(join, &director, algorithm, inputs);
+            return Ok(for_sort(
+                partition_by_partition(join, &director, algorithm, inputs)?,
+                join.feeds_sort,
+                context,
+            ));
         }
         PlannedStrategy::Shuffle(algorithm) => director.shuffle(algorithm, inputs, plan_shuffle),
         PlannedStrategy::Broadcast(choice) | PlannedStrategy::Adaptive(choice) => {
@@ -97,9 +93,41 @@ fn start(join: &Join, schema: SchemaRef, context: &Arc<TaskContext>) -> Result<V
             }
         }
     };
+    Ok(as_placed(sharing, schema, join.may_run_apart, join.feeds_sort, context))
+}
+
+/// Partitions that share their work, made fit for where they run and for what takes their rows.
+pub(super) fn as_placed(
+    sharing: Vec<Batches>,
+    schema: SchemaRef,
+    may_run_apart: bool,
+    feeds_sort: bool,
+    context: &TaskContext,
+) -> Vec<Batches> {
     let may_share =
-        !join.may_run_apart && context.session_config().options().execution.enable_file_stream_work_stealing;
-    Ok(if may_share || partitions == 1 { sharing } else { all_from_the_first(sharing, schema) })
+        !may_run_apart && context.session_config().options().execution.enable_file_stream_work_stealing;
+    for_sort(
+        if may_share || sharing.len() == 1 { sharing } else { all_from_the_first(sharing, schema) },
+        feeds_sort,
+        context,
+    )
+}
+
+fn for_sort(partitions: Vec<Batches>, feeds_sort: bool, context: &TaskContext) -> Vec<Batches> {
+    match feeds_sort && matches!(context.memory_pool().memory_limit(), MemoryLimit::Finite(_)) {
+        true => partitions.into_iter().map(|rows| rows.map(|batch| detached(batch?)).boxed()).collect(),
+        false => partitions,
+    }
+}
+
+/// The streams of all partitions. Some operators set to work when executed, so each waits until its rows
+/// are wanted.
+pub(super) fn lazily(input: &Plan, context: &Arc<TaskContext>) -> Vec<Batches> {
+    let open = |partition| {
+        let (input, context) = (Arc::clone(input), Arc::clone(context));
+        stream::once(async move { input.execute(partition, context) }).try_flatten().boxed()
+    };
+    (0..input.output_partitioning().partition_count()).map(open).collect()
 }
 
 fn partition_by_partition(
@@ -160,22 +188,20 @@ fn open(join: &Join, spec: &Arc<JoinSpec>, context: &Arc<TaskContext>) -> Inputs
             strategy => matches!(strategy, PlannedStrategy::Copartitioned(_)),
         };
         let is_weighted = join.folding.as_ref().is_some_and(|folding| folding.weighted[side]);
-        let open = |partition| {
+        let open = |(partition, rows): (usize, Batches)| {
             let tap = Tap {
                 side,
                 partition: is_own_to_partition.then_some(partition),
-                salted: join.salting.as_ref().is_some_and(|salting| salting.has_column),
+                salt: join.salt(side),
                 sketch: sketch.then(|| Arc::clone(spec)),
             };
-            let (input, context, stats) = (Arc::clone(input), Arc::clone(context), Arc::clone(&join.stats));
-            // Some operators set to work when executed, so wait until the rows are wanted.
-            let stream = stream::once(async move { input.execute(partition, context) });
+            let stats = Arc::clone(&join.stats);
             let record = move |batch: Result<_>| {
                 let batch = if is_weighted { with_plain_weights(&batch?)? } else { batch? };
                 stats.record(&tap, &batch).map(|()| batch)
             };
-            stream.try_flatten().map(record).boxed()
+            rows.map(record).boxed()
         };
-        (0..input.output_partitioning().partition_count()).map(open).collect()
+        lazily(input, context).into_iter().enumerate().map(open).collect()
     })
 }

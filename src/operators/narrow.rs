@@ -35,14 +35,18 @@ pub struct NarrowExec {
 
 impl NarrowExec {
     pub(crate) fn new(input: Plan, schema: SchemaRef) -> Self {
-        let properties = PlanProperties::new(
-            EquivalenceProperties::new(schema),
-            Partitioning::UnknownPartitioning(input.output_partitioning().partition_count()),
-            input.pipeline_behavior(),
-            input.boundedness(),
-        );
-        Self { input, properties: Arc::new(properties) }
+        Self { properties: unrelated_properties(&input, schema), input }
     }
+}
+
+/// For a node with the partitions of its input, and none of its order, constants or equalities.
+pub(super) fn unrelated_properties(input: &Plan, schema: SchemaRef) -> Arc<PlanProperties> {
+    Arc::new(PlanProperties::new(
+        EquivalenceProperties::new(schema),
+        Partitioning::UnknownPartitioning(input.output_partitioning().partition_count()),
+        input.pipeline_behavior(),
+        input.boundedness(),
+    ))
 }
 
 fn narrow(batch: &RecordBatch, schema: &SchemaRef) -> Result<Vec<RecordBatch>> {

@@ -6,7 +6,8 @@ use datafusion::physical_plan::metrics::{MetricValue, MetricsSet};
 
 use super::join::Join;
 use crate::driver::Stats;
-use crate::join::PlannedStrategy;
+use crate::fold::Folds;
+use crate::join::{PlannedStrategy, table_names};
 use crate::report::{InputReport, JoinReport, PartitionReport, Strategy};
 use crate::side::{PerSide, Side};
 
@@ -36,11 +37,11 @@ impl Join {
         report.salting = self.salting.clone().map(|salting| salting.report);
         for side in Side::BOTH {
             report.inputs[side].estimate = planning.estimates[side].size;
+            report.inputs[side].tables = table_names(&self.definition.inputs[side]);
         }
         let facts = self.stats.facts.lock();
         let Some(outcome) = facts.outcome.clone() else { return report };
         let (mut sizes, inner) = (facts.inputs, facts.shuffled.clone());
-        report.folded = facts.folded;
         report.salting = report.salting.or(facts.salting.clone().map(|salting| salting.report));
         drop(facts);
 
@@ -76,17 +77,18 @@ impl Join {
             let unmatched = joined[side].rows.saturating_sub(worker.tally.matched[side].load(Relaxed));
             let unmatched = (unmatched as f64 / sizes[side].rows as f64).min(1.0);
             report.inputs[side] = InputReport {
-                estimate: planning.estimates[side].size,
                 size: Some(sizes[side]),
                 hot_keys: profile.as_ref().map(|profile| profile.heaviest(HOT_KEYS)).unwrap_or_default(),
                 null_share: profile.map(|profile| profile.null_share()),
                 unmatched_share: (counted[side] && sizes[side].rows > 0).then_some(unmatched),
+                ..std::mem::take(&mut report.inputs[side])
             };
         }
         report.pairs_tested = worker.tally.pairs_tested.load(Relaxed);
         report.searched = worker.tally.searched.load(Relaxed);
         let metrics = self.stats.metrics();
         report.output_rows = metrics.output_rows();
+        report.folded = Folds::report(&metrics);
         report.spilled_bytes = metrics.spilled_bytes().unwrap_or(0);
         report.spilled_rows = metrics.spilled_rows().unwrap_or(0);
         let partition = |partition| PartitionReport {
@@ -95,16 +97,13 @@ impl Join {
         };
         report.partitions = (0..self.partitions()).map(partition).collect();
         let explodes = report.fan_out().is_some_and(|fan_out| fan_out >= 2.0);
-        report.unfolded =
-            (explodes && report.folded.is_none()).then(|| self.why_unfolded(&report).to_owned());
+        report.unfolded = (explodes && report.folded.is_none()).then(|| self.why_unfolded().to_owned());
         report
     }
 
-    fn why_unfolded(&self, report: &JoinReport) -> &'static str {
+    fn why_unfolded(&self) -> &'static str {
         match &self.planning.config {
             config if !config.fold => "skewjoin.fold is off",
-            config if config.diagnostics => "skewjoin.diagnostics is on",
-            _ if report.salting.is_some() => "the join shuffles",
             _ if self.folding.is_some() => "too few rows agree in all the columns that are still needed",
             _ => "it doesn't feed just count, sum, avg, min, max or DISTINCT",
         }

@@ -13,7 +13,7 @@ use super::session::Session;
 use super::subqueries::BestMatch;
 use super::widen::widen;
 use crate::join::{Algorithm, Choice, JoinDefinition, Limit, Plan, PlannedStrategy, Planning};
-use crate::operators::{Join, NarrowExec};
+use crate::operators::{Join, JoinGraphExec, NarrowExec};
 use crate::salt::KeyProfile;
 use crate::side::{PerSide, Side};
 
@@ -123,4 +123,9 @@ pub(super) fn replace_joins(
         Ok(replacement.map_or(Transformed::no(node), Transformed::yes))
     });
     replaced.data()
+}
+
+/// Whether the plan has a join, ours or DataFusion's.
+pub(super) fn has_join(plan: &Plan) -> Result<bool> {
+    plan.exists(|node| Ok(node.name().ends_with("JoinExec") || node.is::<JoinGraphExec>()))
 }

@@ -1,20 +1,18 @@
 //! Joins for a datafusion-distributed cluster.
 //!
-//! That engine cuts stages at hash repartitions, and broadcasts the left side of a stock
-//! `CollectLeft` join. Every choice that tasks must agree on is made here, once.
-
-use std::sync::Arc;
+//! That engine cuts stages at hash repartitions, and at the broadcasts that our coordinator puts
+//! beneath each join in lanes. Every choice that tasks must agree on is made here, once.
 
 use datafusion::common::{Result, plan_err};
 use datafusion::physical_plan::ExecutionPlanProperties;
-use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, PartitionMode, SortMergeJoinExec};
+use datafusion::physical_plan::joins::{CrossJoinExec, SortMergeJoinExec};
 
 use super::candidate::Candidate;
 use super::session::Session;
 use crate::driver::Shuffle;
 use crate::hints::{JoinHint, Resolved};
-use crate::join::{Algorithm, JoinDefinition, Limit, Plan, PlannedStrategy};
-use crate::operators::{NarrowExec, plan_shuffle};
+use crate::join::{Algorithm, Choice, JoinDefinition, Limit, Plan, PlannedStrategy};
+use crate::operators::plan_shuffle;
 use crate::salt::{SaltLayout, Salting};
 use crate::side::{PerSide, Side};
 
@@ -63,7 +61,8 @@ pub(super) fn plan_join(
         None => cheap_to_broadcast(&candidate, hints.no_broadcast, tasks),
     };
     if let Some(build) = build {
-        return candidate.surroundings.around(stock_broadcast(candidate.definition, build)?);
+        candidate.choice = Choice::build(build, false);
+        return candidate.plan(PlannedStrategy::Lanes);
     }
 
     if hint.is_none_or(|(hint, _)| !matches!(hint, JoinHint::Merge | JoinHint::ShuffleHash)) {
@@ -72,7 +71,7 @@ pub(super) fn plan_join(
     let Candidate { definition: join, planning, choice, known, surroundings } = candidate;
     let mut layout = match Salting::ruled_out(session.config, partitions * tasks) {
         Some(salting) => SaltLayout::plain(salting),
-        None => SaltLayout::choose(&join, known, session.config, partitions * tasks)?,
+        None => SaltLayout::choose(&join, known.clone(), session.config, partitions * tasks)?,
     };
     // A salting node hides its input's partitioning and size. DataFusion takes files that are split
     // by value for hash partitions, and leaves out the shuffle of inputs that it knows to be tiny.
@@ -80,21 +79,8 @@ pub(super) fn plan_join(
         |side: &Side| planning.estimates[*side].size.is_some_and(|size| size.rows <= planning.batch_size);
     layout.salting.has_column |=
         Side::BOTH.iter().all(is_tiny) || session.options.optimizer.preserve_file_partitions > 0;
-    surroundings.around(plan_shuffle(Shuffle { join, algorithm: choice.otherwise, planning, layout })?.0)
-}
-
-fn stock_broadcast(mut join: JoinDefinition, build: Side) -> Result<Plan> {
-    // DataFusion's join takes this side's constants to survive padding, and its order to survive
-    // among probe rows that tie. A cast to the same schema hides both.
-    let input = &join.inputs[build];
-    if input.output_ordering().is_some() || !input.equivalence_properties().eq_group().is_empty() {
-        join.inputs[build] = Arc::new(NarrowExec::new(Arc::clone(input), input.schema()));
-    }
-    let plan = join.to_stock()?;
-    match plan.downcast_ref::<HashJoinExec>().filter(|_| build == Side::Right) {
-        Some(join) => join.swap_inputs(PartitionMode::CollectLeft),
-        None => Ok(plan),
-    }
+    surroundings
+        .around(plan_shuffle(Shuffle { join, algorithm: choice.otherwise, planning, layout, known })?.0)
 }
 
 /// For workers that can't decode our operators.

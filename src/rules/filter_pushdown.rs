@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::TreeNode;
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
@@ -16,10 +15,11 @@ use datafusion::physical_plan::filter_pushdown::{
     PushedDown,
 };
 
+use super::candidate::has_join;
 use super::route::{may_filter, names_are_unique, route};
 use crate::config::SkewJoinConfig;
 use crate::join::Plan;
-use crate::operators::Join;
+use crate::operators::is_our_join;
 
 /// Takes the place, and the name, of each of DataFusion's two `FilterPushdown` rules. Nodes offer and
 /// take up filters as they do there, but a filter on `b.v` can't end up on `a.v`.
@@ -85,9 +85,9 @@ impl PushFiltersByPosition {
             children.push(child);
         }
         let node = replace_children_if_necessary(Arc::clone(node), children)?;
-        let handled = match Join::of(node.as_ref()) {
-            Some(_) => FilterPushdownPropagation::if_any(result),
-            None => node.handle_child_pushdown_result(self.phase, result, options)?,
+        let handled = match is_our_join(&node) {
+            true => FilterPushdownPropagation::if_any(result),
+            false => node.handle_child_pushdown_result(self.phase, result, options)?,
         };
         let mut answers = vec![PushedDown::No; filters.len()];
         entering.into_iter().zip(handled.filters).for_each(|(index, answer)| answers[index] = answer);
@@ -97,9 +97,7 @@ impl PushFiltersByPosition {
 
 impl PhysicalOptimizerRule for PushFiltersByPosition {
     fn optimize(&self, plan: Plan, options: &ConfigOptions) -> Result<Plan> {
-        match SkewJoinConfig::of(options).enabled
-            && plan.exists(|node| Ok(node.name().ends_with("JoinExec")))?
-        {
+        match SkewJoinConfig::of(options).enabled && has_join(&plan)? {
             true => Ok(self.push(&plan, &[], options)?.0),
             false => self.stock.optimize(plan, options),
         }

@@ -6,6 +6,7 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 
+use super::candidate::has_join;
 use super::session::{Session, physical_rule};
 use crate::join::Plan;
 use crate::operators::NarrowExec;
@@ -27,15 +28,14 @@ pub struct IsolateGroupingSets;
 physical_rule!(IsolateGroupingSets, "isolate_grouping_sets");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
-    let has_our_workers = session.config.enabled && session.config.cluster_tasks.is_some();
-    if !session.plans_locally() && !has_our_workers {
+    if !session.runs_our_nodes() {
         return Ok(plan);
     }
     let isolate = |node: Plan| {
         let blanks_keys = node.downcast_ref::<AggregateExec>().is_some_and(|aggregate| {
             *aggregate.mode() == AggregateMode::Partial && aggregate.group_expr().has_grouping_set()
         });
-        Ok(match blanks_keys && node.exists(|node| Ok(node.name().ends_with("JoinExec")))? {
+        Ok(match blanks_keys && has_join(&node)? {
             true => Transformed::yes(Arc::new(NarrowExec::new(Arc::clone(&node), node.schema())) as Plan),
             false => Transformed::no(node),
         })

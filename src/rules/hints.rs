@@ -13,6 +13,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use super::broadcast::broadcast;
 use super::candidate::Candidate;
 use super::cluster;
+use super::cluster_order::reorder;
 use super::session::{Session, physical_rule};
 use crate::hints::{JoinHint, Marker, Message, Resolved, Wish, resolve};
 use crate::join::{Algorithm, Estimate, Hinted, JoinDefinition, Limit, Plan, PlannedStrategy};
@@ -44,6 +45,11 @@ fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
         return Ok(plan);
     }
     let mut notes = Notes::default();
+    let plan = if on_cluster && session.runs_our_nodes() && session.may_reorder() {
+        reorder(plan, session)?
+    } else {
+        plan
+    };
     let plan = visit(plan, session, &mut notes)?;
     let shippable = !session.is_cluster() || session.config.cluster_tasks.is_some();
     Ok(if notes.0.is_empty() || !shippable { plan } else { Arc::new(HintNotesExec::new(plan, notes.0)) })

@@ -20,9 +20,10 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 
 use super::route::{has_expr, may_filter, route};
 use super::session::{Session, physical_rule};
-use crate::filters::Lenient;
+use crate::driver::first_wave;
+use crate::filters::{Inlets, Lenient};
 use crate::join::{Limit, Plan, PlannedStrategy};
-use crate::operators::{Join, KeyFilterExec};
+use crate::operators::{Graph, Join, KeyFilterExec};
 use crate::side::{PerSide, Side};
 
 /// Gives each join of ours a dynamic filter on the keys of the side that it may probe with, and
@@ -45,7 +46,7 @@ pub struct PlaceKeyFilters;
 physical_rule!(PlaceKeyFilters, "place_key_filters");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
-    let wanted = session.options.optimizer.enable_join_dynamic_filter_pushdown && !session.config.diagnostics;
+    let wanted = session.options.optimizer.enable_join_dynamic_filter_pushdown;
     if wanted && session.plans_locally() { place(plan, Vec::new(), None, session.options) } else { Ok(plan) }
 }
 
@@ -68,6 +69,16 @@ fn place(
     let routes =
         filters.iter().map(|filter| route(&plan, filter, Post, options)).collect::<Result<Vec<_>>>()?;
     let passing = |child: usize| routes.iter().filter_map(move |route| route[child].clone());
+    if let Some(graph) = Graph::of(plan.as_ref()) {
+        let unfiltered = first_wave(&graph.definition, &graph.planning);
+        let inlets = Inlets::of(&graph.definition, unfiltered)?;
+        let inputs = plan.children().into_iter().enumerate().map(|(number, input)| {
+            let own = inlets.on(number).into_iter().filter(|_| !unfiltered.has(number));
+            place(Arc::clone(input), own.chain(passing(number)).collect(), None, options)
+        });
+        let inputs = inputs.collect::<Result<_>>()?;
+        return Ok(Graph { inlets, ..graph.redefined(|graph| graph.inputs = inputs) }.into_plan());
+    }
     let Some(join) = Join::of(plan.as_ref()) else {
         let children = plan.children().into_iter().enumerate();
         let children = children

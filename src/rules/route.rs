@@ -18,8 +18,9 @@ use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
 
+use crate::graph::{JoinGraph, Role};
 use crate::join::{JoinDefinition, Plan, column, replace_columns};
-use crate::operators::{Join, NarrowExec};
+use crate::operators::{Graph, Join, NarrowExec};
 use crate::side::Side;
 
 /// For each child of `node`, the filter in terms of that child's columns, if it may be applied there.
@@ -35,6 +36,9 @@ pub(super) fn route(
     }
     if let Some(join) = Join::of(node.as_ref()) {
         return through_join(&join.definition, &join.columns(), filter);
+    }
+    if let Some(graph) = Graph::of(node.as_ref()) {
+        return through_graph(&graph.definition, filter);
     }
     if node.is::<HashJoinExec>()
         && let Some(join) = JoinDefinition::of_stock(node)?
@@ -107,6 +111,23 @@ fn through_join(
         substitute(filter, |index| Some(column(&join.inputs[side].schema(), source(index)?)))
     };
     Side::BOTH.into_iter().map(to_side).collect()
+}
+
+fn through_graph(graph: &JoinGraph, filter: &PhysicalExprRef) -> Result<Vec<Option<PhysicalExprRef>>> {
+    let is_dynamic = filter.exists(|node| Ok(node.is::<DynamicFilterPhysicalExpr>()))?;
+    let sources = graph.sources();
+    let to_input = |(input, plan): (usize, &Plan)| {
+        let source = |index: usize| {
+            let own = graph.source_of(index).filter(|_| graph.nodes[input].role == Role::Inner)?;
+            let twins =
+                std::iter::once_with(|| if is_dynamic { graph.twins(own) } else { Vec::new() }).flatten();
+            let (_, at) =
+                [own].into_iter().chain(twins).map(|own| sources[own]).find(|(owner, _)| *owner == input)?;
+            Some(column(&plan.schema(), at))
+        };
+        substitute(filter, source)
+    };
+    graph.inputs.iter().enumerate().map(to_input).collect()
 }
 
 /// The filter with each column replaced by its source, if it has columns and all have a source

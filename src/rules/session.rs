@@ -30,6 +30,15 @@ impl<'a> Session<'a> {
         self.options.extensions.iter().any(|(prefix, _)| prefix == "distributed")
     }
 
+    /// Locally, or on workers that can decode them.
+    pub fn runs_our_nodes(&self) -> bool {
+        self.plans_locally() || self.config.enabled && self.config.cluster_tasks.is_some()
+    }
+
+    pub fn may_reorder(&self) -> bool {
+        self.options.optimizer.join_reordering && self.config.adaptive
+    }
+
     pub fn plans_locally(&self) -> bool {
         self.config.enabled && !self.is_cluster()
     }

@@ -11,7 +11,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::session::{Session, physical_rule};
 use crate::join::Plan;
-use crate::operators::{Join, SpillScopeExec};
+use crate::operators::{Graph, Join, SpillScopeExec, is_our_join};
 
 /// Puts a [`SpillScopeExec`] right above all joins, sorts and repartitions of a plan that has a join
 /// of ours, unless that join is the only such node.
@@ -33,7 +33,7 @@ pub struct PlaceSpillScope;
 physical_rule!(PlaceSpillScope, "place_spill_scope");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
-    match session.plans_locally() && plan.exists(|node| Ok(Join::of(node.as_ref()).is_some()))? {
+    match session.plans_locally() && plan.exists(|node| Ok(is_our_join(node)))? {
         true => place(tell_of_sorts(plan, false)?),
         false => Ok(plan),
     }
@@ -41,20 +41,22 @@ fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
 
 /// Tells each join whether its batches are held by a sort.
 fn tell_of_sorts(plan: Plan, is_held: bool) -> Result<Plan> {
-    let join = Join::of(plan.as_ref());
     let holds_input = match plan.downcast_ref::<SortExec>() {
         Some(sort) => sort.fetch().is_none(),
-        None => is_held && join.is_none() && !plan.is::<AggregateExec>(),
+        None => is_held && !is_our_join(&plan) && !plan.is::<AggregateExec>(),
     };
     let children = plan.children().into_iter().map(|child| tell_of_sorts(Arc::clone(child), holds_input));
     let plan = replace_children_if_necessary(Arc::clone(&plan), children.collect::<Result<_>>()?)?;
+    if let Some(graph) = Graph::of(plan.as_ref()).filter(|_| is_held) {
+        return Ok(Graph { feeds_sort: true, ..graph.clone() }.into_plan());
+    }
     let Some(mut join) = Join::of(plan.as_ref()).filter(|_| is_held).cloned() else { return Ok(plan) };
     join.feeds_sort = true;
     join.into_plan()
 }
 
 fn spills(node: &Plan) -> bool {
-    node.is::<SortExec>() || node.is::<RepartitionExec>() || Join::of(node.as_ref()).is_some()
+    node.is::<SortExec>() || node.is::<RepartitionExec>() || is_our_join(node)
 }
 
 fn place(plan: Plan) -> Result<Plan> {

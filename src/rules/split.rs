@@ -42,8 +42,11 @@ fn rewrite(plan: Plan, _: &Session) -> Result<Plan> {
         if !layout.salting.has_column {
             return Ok(Transformed::no(plan));
         }
-        let (planning, join) = (Planning::clone(&join.planning), join.definition.clone());
-        Ok(Transformed::yes(plan_shuffle(Shuffle { join, algorithm: *algorithm, planning, layout })?.0))
+        let (planning, known, join) =
+            (Planning::clone(&join.planning), join.known.clone(), join.definition.clone());
+        Ok(Transformed::yes(
+            plan_shuffle(Shuffle { join, algorithm: *algorithm, planning, layout, known })?.0,
+        ))
     };
     plan.transform_up(split).data()
 }

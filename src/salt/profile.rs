@@ -92,6 +92,13 @@ impl KeyProfile {
         self.size.rows
     }
 
+    /// Whether most rows are known to share their key with many others.
+    pub(crate) fn repeats(&self) -> bool {
+        const MANY: f64 = 16.0;
+        let common = (0..self.counts.len()).take_while(|key| self.counts[*key] >= MANY.max(self.scale * 1.5));
+        common.map(|key| self.counts[key]).sum::<f64>() > self.size.rows as f64 / 2.0
+    }
+
     /// Whether every row was counted.
     pub fn is_exact(&self) -> bool {
         self.scale == 1.0 || self.size.rows == 0

@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
+use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::common::utils::memory::{RecordBatchMemoryCounter, get_record_batch_memory_size};
 use datafusion::execution::SpillFile;
+use datafusion::execution::TaskContext;
 use datafusion::physical_plan::SpillManager;
+use datafusion::physical_plan::metrics::SpillMetrics;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -43,7 +46,14 @@ struct State {
 }
 
 impl Store {
-    pub fn new(spills: SpillManager, budget: &Arc<Budget>) -> Self {
+    pub fn open(
+        context: &TaskContext,
+        metrics: SpillMetrics,
+        schema: SchemaRef,
+        budget: &Arc<Budget>,
+    ) -> Self {
+        let spills = SpillManager::new(context.runtime_env(), metrics, schema)
+            .with_compression_type(context.session_config().spill_compression());
         Self { spills, budget: Arc::clone(budget), state: Mutex::default() }
     }
 

@@ -245,3 +245,43 @@ async fn the_shell_and_compare_take_workers() {
     assert_contains(&on_cluster(&["explain"]).success(), "input rows per task: least");
     assert_contains(&on_cluster(&[]).success(), "2000 row(s) fetched");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_are_folded_before_they_are_shuffled() {
+    let cluster = Cluster::start(&[]).await;
+    let ctx = cluster.session(NO_BROADCAST).await;
+    let sql = "SELECT count(*), sum(a.v), avg(b.v) FROM facts a JOIN facts b ON a.k = b.k AND b.id < 500";
+    let join = check(&ctx, sql).await;
+    let sent: usize = join.tasks.iter().map(|task| task.input.rows).sum();
+    assert!(join.folded.is_some() && join.tasks.len() == 3 && sent < 4000, "{join:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_broadcast_runs_on_our_kernel_in_every_task() {
+    let cluster = Cluster::start(&[]).await;
+    let join = check(&cluster.session("").await, JOIN).await;
+    assert_eq!((join.operator.as_str(), join.tasks.len()), ("BroadcastHashJoinExec", 3));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_coordinator_puts_a_join_that_expands_last() {
+    let cluster = Cluster::start(&[]).await;
+    let ctx = cluster.session("").await;
+    let sql = "SELECT a.id, b.id FROM facts a JOIN facts b ON a.v = b.v JOIN tiny t ON a.id = t.k JOIN dims d ON b.id = d.k";
+    run_checked(&ctx, sql).await;
+    let joins = diagnose(ctx.sql(sql).await.unwrap()).await.unwrap();
+    assert!(joins.iter().all(|join| join.output_rows.unwrap() <= 2000), "{joins:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn unions_of_joins_and_scalar_subqueries_in_conditions_run() {
+    let cluster = Cluster::start(&[]).await;
+    for script in ["", NO_BROADCAST] {
+        let ctx = cluster.session(script).await;
+        let branch = |table: &str| format!("SELECT f.k FROM facts f JOIN {table} d ON f.k = d.k");
+        run_checked(&ctx, &format!("{} UNION ALL {}", branch("dims"), branch("tiny"))).await;
+        let grouped = |table: &str| format!("{} GROUP BY f.k", branch(table));
+        run_checked(&ctx, &format!("{} UNION ALL {}", grouped("dims"), grouped("tiny"))).await;
+        run_checked(&ctx, &format!("{} AND f.v + d.k > (SELECT max(k) FROM tiny)", branch("dims"))).await;
+    }
+}

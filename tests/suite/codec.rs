@@ -45,3 +45,18 @@ async fn another_version_is_a_clear_error() {
         physical_plan_from_bytes_with_extension_codec(&bytes, &ctx.task_ctx(), &SkewJoinCodec).unwrap_err();
     assert_contains(&error.to_string(), "run the same version on both ends");
 }
+
+#[tokio::test]
+async fn a_graph_survives_a_round_trip() {
+    let ctx = session(TABLES).await;
+    let sql = "SELECT t.name, count(*), sum(v) FROM facts f JOIN dims d ON f.k = d.k AND v > d.k % 50
+               LEFT JOIN tiny t ON t.k = v GROUP BY 1";
+    let bytes = physical_plan_to_bytes_with_extension_codec(plan(&ctx, sql).await, &SkewJoinCodec).unwrap();
+    let plan =
+        physical_plan_from_bytes_with_extension_codec(&bytes, &ctx.task_ctx(), &SkewJoinCodec).unwrap();
+    assert_eq!(
+        sorted(render(&collect(plan.clone(), ctx.task_ctx()).await.unwrap())),
+        run(&ctx, sql).await.rows()
+    );
+    assert!(join_reports(&plan).iter().all(|join| join.order.is_some() && join.strategy.is_some()));
+}

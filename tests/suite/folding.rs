@@ -3,7 +3,7 @@
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::functions_aggregate::expr_fn::sum;
 use datafusion::prelude::*;
-use datafusion_skewjoin::{JoinReport, Strategy, join_reports};
+use datafusion_skewjoin::{JoinReport, Side, Strategy, join_reports};
 use rand::prelude::*;
 
 use crate::join_pool::JoinPool;
@@ -23,7 +23,7 @@ fn random_table(name: &str, rng: &mut StdRng) -> String {
 }
 
 /// `$` stands for a table.
-const FOLDABLE: [&str; 22] = [
+const FOLDABLE: [&str; 23] = [
     "count(*)",
     "count($.n)",
     "count($.s)",
@@ -35,6 +35,7 @@ const FOLDABLE: [&str; 22] = [
     "sum($.k)",
     "sum(coalesce($.n, 5))",
     "sum($.g * $.n)",
+    "max($.j - $.j)",
     "avg($.n)",
     "avg($.d)",
     "avg($.f)",
@@ -107,6 +108,8 @@ async fn random_aggregates_over_join_trees_give_what_they_give_unfolded() {
                 "",
                 "",
                 "",
+                NO_BROADCAST,
+                "SET datafusion.execution.enable_file_stream_work_stealing = false",
                 "SET skewjoin.adaptive_broadcast_threshold = 300; SET skewjoin.broadcast_threshold = 300"
             ]
             .choose(rng)
@@ -150,9 +153,9 @@ fn paths(edges: usize, select: &str) -> String {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_chain_is_counted_without_its_pairs_with_or_without_memory() {
-    for memory in [usize::MAX, 60 << 10] {
-        let ctx = session_on(limited(JoinPool::new(memory, false)), EDGES).await;
+async fn a_chain_is_counted_without_its_pairs_in_memory_spilled_or_shuffled() {
+    for (memory, script) in [(usize::MAX, ""), (60 << 10, ""), (usize::MAX, NO_BROADCAST)] {
+        let ctx = session_on(limited(JoinPool::new(memory, false)), &format!("{EDGES}; {script}")).await;
         let ran = run(&ctx, &paths(7, "count(*), avg(e3.src), max(e6.dst)")).await;
         assert_eq!(ran.rows(), [format!("{} 24.5 49", 50i64.pow(8))]);
         assert!(join_reports(&ran.plan).iter().all(|join| join.folded.is_some()), "{}", ran.text());
@@ -204,6 +207,33 @@ async fn explain_analyze_tells_what_was_folded_or_why_not() {
         assert_contains(
             &run(&ctx, &format!("EXPLAIN ANALYZE {}", paths(2, select))).await.ordered().concat(),
             told,
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_argument_of_one_input_is_computed_before_folding() {
+    let ctx = session(EDGES).await;
+    for edges in [2, 3] {
+        let ran = run_checked(&ctx, &paths(edges, "sum(e0.src * e0.dst), max(e1.dst - e1.src)")).await;
+        assert!(join_reports(&ran.plan).iter().all(|join| join.output_rows <= Some(10_000)), "{}", ran.text());
+    }
+}
+
+#[tokio::test]
+async fn a_join_that_is_salted_at_plan_time_folds_before_its_shuffle() {
+    let ctx = session(&format!("{TABLES}; {NO_BROADCAST}")).await;
+    for kind in ["INNER", "FULL"] {
+        let sql = format!(
+            "SELECT /*+ SKEW('a', 'k', (7)) */ b.v % 3, count(*), sum(a.v), max(b.id)
+             FROM facts a {kind} JOIN (SELECT * FROM facts WHERE id < 400) b ON a.k = b.k GROUP BY 1"
+        );
+        let ran = run_checked(&ctx, &sql).await;
+        assert_contains(&ran.text(), "FoldExec");
+        assert!(
+            Side::BOTH.iter().all(|side| ran.join().inputs[*side].size.unwrap().rows < 3000),
+            "{}",
+            ran.text()
         );
     }
 }

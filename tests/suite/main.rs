@@ -20,6 +20,7 @@ mod object_store;
 mod order;
 mod plans;
 mod property;
+mod reordering;
 mod reports;
 mod salting;
 mod schedules;

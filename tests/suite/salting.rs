@@ -13,7 +13,7 @@ fn totals(kind: &str, condition: &str) -> String {
 }
 
 async fn shuffling(partitions: usize, script: &str) -> SessionContext {
-    session(&format!("{NO_BROADCAST}; SET datafusion.execution.target_partitions = {partitions}; {script}"))
+    session(&format!("{NO_BROADCAST}; SET skewjoin.fold = false; SET datafusion.execution.target_partitions = {partitions}; {script}"))
         .await
 }
 

@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Schema};
 use datafusion::common::Result;
-use datafusion::common::tree_node::TreeNode;
-use datafusion::physical_expr::expressions::{CastExpr, Column, LambdaVariable, cast};
+use datafusion::physical_expr::expressions::{CastExpr, Column, cast};
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
-use datafusion::physical_expr_common::physical_expr::is_volatile;
 
+use super::early::computed_early;
 use super::region::weighted;
 use crate::fold::{Merge, scale_function};
-use crate::join::{Plan, column, replace_columns};
+use crate::join::{Plan, can_fail, can_move, column, replace_columns};
 
 /// An expression, and what a folded row must hold of it.
 pub(super) struct Want {
@@ -43,11 +42,6 @@ impl Want {
     }
 }
 
-/// Whether an expression gives the same for folded rows, and with its columns in other places.
-pub(super) fn can_move(expr: &PhysicalExprRef) -> bool {
-    !is_volatile(expr) && expr.exists(|part| Ok(part.is::<LambdaVariable>())).is_ok_and(|found| !found)
-}
-
 /// A column of a node's output, and how it is wanted.
 #[derive(Clone, PartialEq)]
 pub(super) struct Carried {
@@ -60,14 +54,40 @@ pub(super) struct Carried {
 pub(super) struct Demand(pub Vec<Carried>);
 
 impl Demand {
+    /// The `tested` columns of an input in their order, and then what else is `given` from it.
+    pub fn of_input(tested: &[usize], given: &[Carried], schema: &Schema) -> Self {
+        let mut demand = Self(tested.iter().map(|column| Carried::needed(*column, schema)).collect());
+        let (needed, merged): (Vec<_>, Vec<_>) =
+            given.iter().partition(|carried| carried.merge == Merge::Needed);
+        needed.into_iter().chain(merged).for_each(|carried| _ = demand.place(carried));
+        demand
+    }
+
+    /// Where a column is, after adding it if need be.
+    pub fn place(&mut self, carried: &Carried) -> usize {
+        let at = self.0.iter().position(|own| own == carried).unwrap_or(self.0.len());
+        self.0.extend((at == self.0.len()).then(|| carried.clone()));
+        at
+    }
+
     /// `plan` as one that gives folded rows, and an expression over those for each want. `None` if it
     /// can't be one.
     ///
-    /// Any but the plainest expression stays where it is, so it is evaluated for the same values as
-    /// before. Its columns are then needed.
-    pub fn meet(plan: &Plan, wants: Vec<Want>) -> Result<Option<(Plan, Vec<PhysicalExprRef>)>> {
+    /// An expression that can fail, or has columns of two inputs, stays where it is. Its columns are
+    /// then needed.
+    pub fn meet(plan: &Plan, mut wants: Vec<Want>) -> Result<Option<(Plan, Vec<PhysicalExprRef>)>> {
         if !wants.iter().all(|want| can_move(&want.expr)) {
             return Ok(None);
+        }
+        let mut plan = Arc::clone(plan);
+        for want in wants.iter_mut().filter(|want| want.merge != Merge::Needed) {
+            let schema = plan.schema();
+            if want.as_carried(&schema).is_none()
+                && !can_fail(&want.expr, &schema)
+                && let Some(wider) = computed_early(&plan, &want.expr)?
+            {
+                (want.expr, plan) = (column(&wider.schema(), schema.fields().len()), wider);
+            }
         }
         let schema = plan.schema();
         let carried: Vec<_> = wants.iter().map(|want| want.as_carried(&schema)).collect();
@@ -76,23 +96,16 @@ impl Demand {
             staying.flat_map(|(want, _)| collect_columns(&want.expr)).map(|column| column.index()).collect();
         needed.sort_unstable();
         needed.dedup();
-        let as_needed = |column: &usize| Carried {
-            column: *column,
-            merge: Merge::Needed,
-            data_type: schema.field(*column).data_type().clone(),
-        };
-        let mut demand = Demand(needed.iter().map(as_needed).collect());
-        let mut place = |carried: Carried| {
-            demand.0.iter().position(|own| *own == carried).unwrap_or_else(|| {
-                demand.0.push(carried);
-                demand.0.len() - 1
-            })
-        };
+        let mut demand = Demand::of_input(&needed, &[], &schema);
         let places: Vec<Option<usize>> = carried
             .into_iter()
-            .map(|carried| carried.filter(|carried| !needed.contains(&carried.column)).map(&mut place))
+            .map(|carried| {
+                carried
+                    .filter(|carried| !needed.contains(&carried.column))
+                    .map(|carried| demand.place(&carried))
+            })
             .collect();
-        let Some(plan) = weighted(plan, &demand)? else { return Ok(None) };
+        let Some(plan) = weighted(&plan, &demand)? else { return Ok(None) };
 
         let schema = plan.schema();
         let over_folded_rows = |(want, place): (&Want, Option<usize>)| {
@@ -114,6 +127,10 @@ impl Demand {
 }
 
 impl Carried {
+    fn needed(column: usize, schema: &Schema) -> Self {
+        Self { column, merge: Merge::Needed, data_type: schema.field(column).data_type().clone() }
+    }
+
     /// What this asks of the node's input, where the column is `expr` there.
     pub fn want(&self, expr: PhysicalExprRef, input: &Schema) -> Result<Want> {
         let expr = cast(expr, input, self.data_type.clone())?;

@@ -1,7 +1,9 @@
 //! Letting the joins beneath an aggregate fold their rows.
 
 mod demand;
+mod early;
 mod region;
+mod shuffle;
 
 use std::sync::Arc;
 
@@ -36,7 +38,7 @@ pub struct FoldJoins;
 physical_rule!(FoldJoins, "fold_joins");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
-    if !session.plans_locally() || !session.config.fold || session.config.diagnostics {
+    if !session.runs_our_nodes() || !session.config.fold {
         return Ok(plan);
     }
     let fold = |node: Plan| {

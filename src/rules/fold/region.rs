@@ -13,14 +13,16 @@ use datafusion::physical_plan::filter::{FilterExec, FilterExecBuilder};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 
-use super::demand::{Carried, Demand, Want, can_move};
+use super::demand::{Carried, Demand, Want};
+use super::shuffle::Shuffled;
 use crate::fold::{Folding, Merge, Output};
-use crate::join::{JoinDefinition, Plan, PlannedStrategy, column, project};
-use crate::operators::{Join, NarrowExec};
+use crate::graph::{GraphFolding, InputSet, JoinGraph};
+use crate::join::{JoinDefinition, Plan, PlannedStrategy, can_move, column, project};
+use crate::operators::{Graph, Join, NarrowExec};
 use crate::side::{PerSide, Side};
 
 /// Whether the node only moves batches about.
-fn passes_batches(plan: &Plan) -> bool {
+pub(super) fn passes_batches(plan: &Plan) -> bool {
     let repartition = plan.downcast_ref::<RepartitionExec>();
     repartition.is_some_and(|node| matches!(node.partitioning(), Partitioning::RoundRobinBatch(_)))
         || plan.is::<CoalescePartitionsExec>()
@@ -32,6 +34,9 @@ pub(super) fn reaches_a_join(plan: &Plan) -> bool {
     if plan.fetch().is_some() {
         return false;
     }
+    if let Some(graph) = Graph::of(plan.as_ref()) {
+        return graph.definition.folding.is_none();
+    }
     let Some(join) = Join::of(plan.as_ref()) else {
         let passes = passes_batches(plan)
             || plan.is::<FilterExec>()
@@ -40,13 +45,10 @@ pub(super) fn reaches_a_join(plan: &Plan) -> bool {
         return passes && reaches_a_join(plan.children()[0]);
     };
     let condition = &join.definition.condition;
-    let keys = condition.key_pairs().into_iter().flat_map(<[_; 2]>::from);
-    !matches!(join.strategy, PlannedStrategy::Lanes(_) | PlannedStrategy::Copartitioned(_))
+    join.ordered_side().is_none()
         && join.folding.is_none()
         && !condition.is_null_aware()
-        && keys
-            .chain(condition.filter.iter().map(|filter| Arc::clone(filter.expression())))
-            .all(|expr| can_move(&expr))
+        && condition.exprs().iter().all(can_move)
 }
 
 /// The same rows, perhaps folded, with the columns of `demand` and a weight.
@@ -56,6 +58,10 @@ pub(super) fn weighted(plan: &Plan, demand: &Demand) -> Result<Option<Plan>> {
     }
     if let Some(join) = Join::of(plan.as_ref()) {
         return folding_join(join, demand);
+    }
+    if let Some(graph) = Graph::of(plan.as_ref()) {
+        let definition = Arc::new(folding_graph(JoinGraph::clone(&graph.definition), demand)?);
+        return Ok(Some(Graph { definition, ..graph.clone() }.into_plan()));
     }
     let input = plan.children()[0];
     if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {
@@ -110,7 +116,7 @@ fn narrowed(plan: &Plan, demand: &Demand) -> Result<Option<Plan>> {
     Ok(input.map(|input| Arc::new(NarrowExec::new(input, schema_of(demand, &narrow))) as _))
 }
 
-fn schema_of(demand: &Demand, before: &Schema) -> Arc<Schema> {
+pub(super) fn schema_of(demand: &Demand, before: &Schema) -> Arc<Schema> {
     let field = |carried: &Carried| {
         let field = before.field(carried.column).clone().with_data_type(carried.data_type.clone());
         // A sum that was multiplied by a function is nullable.
@@ -131,48 +137,71 @@ fn folding_join(join: &Join, demand: &Demand) -> Result<Option<Plan>> {
         return Ok(None);
     }
     let mut definition = JoinDefinition { projection: None, ..join.definition.clone() };
-    let weighted = PerSide::try_from_fn(|side| weigh_input(&mut definition, side, &mut outputs, demand))?;
+    let weighted = PerSide::try_from_fn(|side| {
+        let is_shuffled = matches!(join.strategy, PlannedStrategy::Copartitioned(_));
+        let shuffled = Shuffled { salt: join.salt(side), repeats: join.known[side].repeats() };
+        let rebuild = |input: &Plan, demand: &Demand| {
+            if is_shuffled { shuffled.weighted(input, demand) } else { weighted(input, demand) }
+        };
+        weigh_input(&mut definition, side, (&mut outputs, demand), rebuild)
+    })?;
     let folding = Folding { outputs, weighted, schema };
     folding.narrow(&mut definition);
-    join.folding_as(definition, folding).into_plan().map(Some)
+    let mut join = join.redefined(definition);
+    join.folding = Some(Arc::new(folding));
+    join.into_plan().map(Some)
 }
 
 /// Makes one input give folded rows too, if it can, and has the join's columns follow.
 fn weigh_input(
     join: &mut JoinDefinition,
     side: Side,
-    outputs: &mut [Output],
-    demand: &Demand,
+    (outputs, demand): (&mut [Output], &Demand),
+    rebuild: impl Fn(&Plan, &Demand) -> Result<Option<Plan>>,
 ) -> Result<bool> {
     let input = Arc::clone(&join.inputs[side]);
-    if !reaches_a_join(&input) {
-        return Ok(false);
-    }
-    let (schema, tested) = (input.schema(), join.condition.columns(side));
+    let tested = join.condition.columns(side);
     let own = outputs.iter_mut().zip(&demand.0).filter_map(|(output, carried)| {
-        output.source.as_mut().filter(|(owner, _)| *owner == side).map(|(_, index)| (index, carried))
+        let (_, index) = output.source.as_mut().filter(|(owner, _)| *owner == side)?;
+        Some((Carried { column: *index, ..carried.clone() }, index))
     });
-    let own: Vec<(&mut usize, &Carried)> = own.collect();
-    let needed = own.iter().filter(|(_, carried)| carried.merge == Merge::Needed).map(|(index, _)| **index);
-    let needed = tested.iter().copied().chain(needed).map(|column| Carried {
-        column,
-        merge: Merge::Needed,
-        data_type: schema.field(column).data_type().clone(),
-    });
-    let moved = |index: usize, carried: &Carried| Carried { column: index, ..carried.clone() };
-    let mut below = Demand(Vec::new());
-    for carried in needed.chain(own.iter().map(|(index, carried)| moved(**index, carried))) {
-        if !below.0.contains(&carried) {
-            below.0.push(carried);
-        }
-    }
-    let Some(input) = weighted(&input, &below)? else { return Ok(false) };
-    for (index, carried) in own {
-        let carried = moved(*index, carried);
-        *index = below.0.iter().position(|own| *own == carried).unwrap_or(*index);
-    }
+    let (given, places): (Vec<Carried>, Vec<&mut usize>) = own.unzip();
+    let mut below = Demand::of_input(&tested, &given, &input.schema());
+    let Some(input) = rebuild(&input, &below)? else { return Ok(false) };
+    places.into_iter().zip(&given).for_each(|(index, carried)| *index = below.place(carried));
     join.inputs[side] = input;
     let inputs = join.input_schemas();
     join.condition.move_columns(side, &inputs, |index| tested.partition_point(|own| *own < index))?;
     Ok(true)
+}
+
+fn folding_graph(mut graph: JoinGraph, demand: &Demand) -> Result<JoinGraph> {
+    graph.output = demand.0.iter().map(|carried| graph.output[carried.column]).collect();
+    graph.schema = schema_of(demand, &graph.schema);
+    let mut folding = GraphFolding {
+        merges: demand.0.iter().map(|carried| carried.merge).collect(),
+        weighted: InputSet::default(),
+    };
+    for (number, input) in graph.inputs.clone().iter().enumerate().filter(|(_, input)| reaches_a_join(input))
+    {
+        let (sources, tested) = (graph.sources(), graph.tested(number));
+        let given = graph.output.iter().zip(&demand.0).map(|(column, carried)| {
+            let (owner, column) = sources[*column];
+            (owner == number).then(|| Carried { column, ..carried.clone() })
+        });
+        let given: Vec<Option<Carried>> = given.collect();
+        let mut below =
+            Demand::of_input(&tested, &given.iter().flatten().cloned().collect::<Vec<_>>(), &input.schema());
+        let Some(input) = weighted(input, &below)? else { continue };
+        let places: Vec<usize> =
+            given.iter().map(|own| own.as_ref().map_or(0, |own| below.place(own))).collect();
+        graph.replace_input(
+            number,
+            input,
+            |column| tested.partition_point(|own| *own < column),
+            |output| places[output],
+        )?;
+        folding.weighted = folding.weighted | InputSet::of(number);
+    }
+    Ok(JoinGraph { folding: Some(folding), ..graph })
 }

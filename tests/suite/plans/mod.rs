@@ -40,6 +40,7 @@ const PATHS: &[&str] = &[
     "bounds",
     "branches",
     "null_aware",
+    "reordered",
 ];
 
 fn paths_taken(ran: &Ran) -> Vec<String> {
@@ -47,6 +48,7 @@ fn paths_taken(ran: &Ran) -> Vec<String> {
     for report in join_reports(&ran.plan) {
         paths.extend(report.strategy.map(|strategy| strategy.to_string()));
         paths.extend((report.spilled_rows > 0).then(|| "spilled".to_owned()));
+        paths.extend(report.order.filter(|order| !order.is_as_written).map(|_| "reordered".to_owned()));
         paths.extend(report.searched.then(|| "searched".to_owned()));
         paths.extend(report.salting.filter(|salting| salting.salted_keys > 0).map(|_| "salted".to_owned()));
     }

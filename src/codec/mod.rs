@@ -1,5 +1,8 @@
 //! Serialising our plan nodes with datafusion-proto.
 
+mod graph;
+mod join;
+
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -7,16 +10,13 @@ use arrow::datatypes::Schema;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use datafusion::common::utils::take_function_args;
-use datafusion::common::{
-    DataFusionError, JoinSide, Result, internal_datafusion_err, not_impl_err, plan_err,
-};
+use datafusion::common::{DataFusionError, Result, internal_datafusion_err, not_impl_err, plan_err};
 use datafusion::execution::TaskContext;
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr_common::physical_expr::proto_decode::PhysicalExprDecodeCtx;
 use datafusion::physical_expr_common::physical_expr::proto_encode::PhysicalExprEncodeCtx;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::joins::utils::ColumnIndex;
 use datafusion_proto::physical_plan::{
     PhysicalExtensionCodec, PhysicalPlanDecodeContext, PhysicalProtoConverterExtension,
 };
@@ -26,11 +26,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::filters::Lenient;
 use crate::fold::{Folding, Measure, Output, scale_function};
-use crate::join::{Condition, JoinDefinition, Key, Nulls, Plan, PlannedStrategy, Planning, filter_schema};
-use crate::operators::{HintNotesExec, Join, KeyFilterExec, NarrowExec, SpillScopeExec};
-use crate::salt::{ReplicateExec, SaltExec, SaltLayout, Salting};
+use crate::operators::{FoldExec, Graph, HintNotesExec, Join, KeyFilterExec, NarrowExec, SpillScopeExec};
+use crate::salt::{ReplicateExec, SaltExec, SaltLayout};
 use crate::side::{PerSide, Side};
 use crate::spill::own_buffers;
+use graph::GraphNode;
+use join::JoinNode;
 
 /// Salts are chosen for one version's hash, so both ends must run the same.
 const VERSION: &str = concat!("datafusion-skewjoin ", env!("CARGO_PKG_VERSION"));
@@ -57,10 +58,10 @@ struct Envelope {
     /// A [`Node`] as JSON.
     #[prost(string, tag = "2")]
     node: String,
-    /// A salt's keys; or a join's, left and right in turn, and then its filter.
+    /// A salt's keys; a graph's operands; or a join's keys, left and right in turn, and then its filter.
     #[prost(message, repeated, tag = "3")]
     exprs: Vec<PhysicalExprNode>,
-    /// An Arrow stream: the values of a salt's hot keys, or the schema to narrow or fold to.
+    /// An Arrow stream: the values of a salt's hot keys, or just the node's schema.
     #[prost(bytes, tag = "4")]
     batch: Vec<u8>,
 }
@@ -68,6 +69,8 @@ struct Envelope {
 #[derive(Serialize, Deserialize)]
 enum Node {
     Join(Box<JoinNode>),
+    Graph(Box<GraphNode>),
+    Fold(Vec<Output>),
     Salt(Side, SaltLayout),
     Replicate(Side, SaltLayout),
     Notes(Vec<String>),
@@ -75,78 +78,6 @@ enum Node {
     SpillScope,
     /// It decodes to its input: a join and its filters don't stay connected.
     KeyFilter,
-}
-
-/// A join without its inputs and expressions.
-#[derive(Serialize, Deserialize)]
-struct JoinNode {
-    join_type: String,
-    nulls: Vec<Nulls>,
-    /// The input column behind each column of the filter.
-    filter_columns: Option<Vec<(Option<Side>, usize)>>,
-    three_valued: bool,
-    projection: Option<Vec<usize>>,
-    fetch: Option<usize>,
-    strategy: PlannedStrategy,
-    planning: Planning,
-    salting: Option<Salting>,
-    /// The outputs and the weighted inputs of a join that may fold.
-    folding: Option<(Vec<Output>, PerSide<bool>)>,
-}
-
-impl JoinNode {
-    fn encode(join: &Join) -> (Self, Vec<PhysicalExprRef>) {
-        let JoinDefinition { join_type, condition, three_valued, projection, fetch, .. } =
-            join.definition.clone();
-        let columns = condition.filter.as_ref().map(|filter| filter.column_indices().iter());
-        let node = Self {
-            join_type: join_type.to_string(),
-            nulls: condition.keys.iter().map(|key| key.nulls).collect(),
-            filter_columns: columns
-                .map(|columns| columns.map(|column| (Side::of(column.side), column.index)).collect()),
-            three_valued,
-            projection,
-            fetch,
-            strategy: join.strategy,
-            planning: Planning::clone(&join.planning),
-            salting: join.salting.clone(),
-            folding: join.folding.as_ref().map(|folding| (folding.outputs.clone(), folding.weighted)),
-        };
-        let keys = condition.key_pairs().into_iter().flat_map(<[_; 2]>::from);
-        (node, keys.chain(condition.filter.map(|filter| Arc::clone(filter.expression()))).collect())
-    }
-
-    /// `next_expr` decodes the next expression for a schema.
-    fn decode(
-        self,
-        inputs: PerSide<Plan>,
-        batch: &[u8],
-        mut next_expr: impl FnMut(&Schema) -> Result<PhysicalExprRef>,
-    ) -> Result<Plan> {
-        let Self { three_valued, projection, fetch, .. } = self;
-        let (schemas, mut condition) = (PerSide::from_fn(|side| inputs[side].schema()), Condition::default());
-        for nulls in self.nulls {
-            condition
-                .keys
-                .push(Key { exprs: PerSide::try_from_fn(|side| next_expr(&schemas[side]))?, nulls });
-        }
-        if let Some(columns) = self.filter_columns {
-            let column = |(side, index): (Option<Side>, usize)| ColumnIndex {
-                index,
-                side: side.map_or(JoinSide::None, JoinSide::from),
-            };
-            let columns: Vec<ColumnIndex> = columns.into_iter().map(column).collect();
-            condition.set_filter(next_expr(&filter_schema(&columns, &schemas))?, columns, &schemas);
-        }
-        let join_type = self.join_type.parse()?;
-        let definition = JoinDefinition { inputs, join_type, condition, three_valued, projection, fetch };
-        let mut join = Join::new(definition, self.strategy, self.planning);
-        (join.salting, join.may_run_apart) = (self.salting, true);
-        if let Some((outputs, weighted)) = self.folding {
-            join.folding = Some(Arc::new(Folding { outputs, weighted, schema: read_batch(batch)?.schema() }));
-        }
-        join.into_plan()
-    }
 }
 
 fn external(error: impl std::error::Error + Send + Sync + 'static) -> DataFusionError {
@@ -165,10 +96,13 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
         let node = if let Some(join) = Join::of(plan.as_ref()) {
             let node;
             (node, exprs) = JoinNode::encode(join);
-            if join.folding.is_some() {
-                envelope.batch = write_batch(&RecordBatch::new_empty(plan.schema()))?;
-            }
             Node::Join(Box::new(node))
+        } else if let Some(graph) = Graph::of(plan.as_ref()) {
+            let node;
+            (node, exprs) = GraphNode::encode(graph);
+            Node::Graph(Box::new(node))
+        } else if let Some(fold) = plan.downcast_ref::<FoldExec>() {
+            Node::Fold(fold.folding.outputs.clone())
         } else if let Some(salt) = plan.downcast_ref::<SaltExec>() {
             exprs.clone_from(&salt.keys);
             if !salt.layout.keys.is_empty() {
@@ -182,7 +116,6 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
         } else if let Some(notes) = plan.downcast_ref::<HintNotesExec>() {
             Node::Notes(notes.notes().to_vec())
         } else if plan.is::<NarrowExec>() {
-            envelope.batch = write_batch(&RecordBatch::new_empty(plan.schema()))?;
             Node::Narrow
         } else if plan.is::<SpillScopeExec>() {
             Node::SpillScope
@@ -191,6 +124,9 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
         } else {
             return not_impl_err!("{} is not a node of datafusion-skewjoin", plan.name());
         };
+        if matches!(node, Node::Join(_) | Node::Graph(_) | Node::Fold(_) | Node::Narrow) {
+            envelope.batch = write_batch(&RecordBatch::new_empty(plan.schema()))?;
+        }
         envelope.exprs =
             exprs.iter().map(|expr| converter.physical_expr_to_proto(expr, self)).collect::<Result<_>>()?;
         envelope.node = serde_json::to_string(&node).map_err(external)?;
@@ -220,12 +156,18 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
             converter.proto_to_physical_expr(expr, schema, &context)
         };
         let name = "a datafusion-skewjoin node";
+        let schema = || read_batch(&envelope.batch).map(|batch| batch.schema());
         let input = || take_function_args(name, inputs).map(|[input]| Arc::clone(input));
         Ok(match serde_json::from_str(&envelope.node).map_err(external)? {
             Node::Join(join) => {
                 let [left, right] = take_function_args(name, inputs.iter().cloned())?;
-                join.decode(PerSide::new(left, right), &envelope.batch, next_expr)?
+                join.decode(PerSide::new(left, right), schema()?, next_expr)?
             }
+            Node::Graph(graph) => graph.decode(inputs.to_vec(), schema()?, next_expr)?,
+            Node::Fold(outputs) => Arc::new(FoldExec::new(
+                input()?,
+                Arc::new(Folding { outputs, weighted: PerSide::default(), schema: schema()? }),
+            )),
             Node::Salt(side, mut layout) => {
                 let schema = input()?.schema();
                 let keys = envelope.exprs.iter().map(|_| next_expr(&schema)).collect::<Result<_>>()?;
@@ -237,7 +179,7 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
             Node::Replicate(side, layout) => {
                 Arc::new(ReplicateExec::new(input()?, side, Vec::new(), Arc::new(layout)))
             }
-            Node::Narrow => Arc::new(NarrowExec::new(input()?, read_batch(&envelope.batch)?.schema())),
+            Node::Narrow => Arc::new(NarrowExec::new(input()?, schema()?)),
             Node::SpillScope => Arc::new(SpillScopeExec::new(input()?)),
             Node::KeyFilter => input()?,
             Node::Notes(notes) => Arc::new(HintNotesExec::new(input()?, notes)),
@@ -251,7 +193,7 @@ impl PhysicalExtensionCodec for SkewJoinCodec {
     }
 
     fn try_decode_udaf(&self, name: &str, _: &[u8]) -> Result<Arc<AggregateUDF>> {
-        let mut functions = Measure::ALL.into_iter().map(Measure::weighted);
+        let mut functions = Measure::ALL.into_iter().map(Measure::weighted_for_a_task);
         functions.find(|function| function.name() == name).ok_or_else(|| unknown_function(name))
     }
 
