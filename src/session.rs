@@ -203,7 +203,7 @@ impl SkewJoinContext for SessionContext {
         if plan.properties().boundedness.is_unbounded() {
             return plan_err!("{table} is unbounded and can't be sampled");
         }
-        let profile = sample(plan, usize::MAX, self.task_ctx()).await?;
+        let profile = sample(plan, self.task_ctx()).await?;
         declare(self, table, columns, profile.clone()).map(|()| profile)
     }
 }

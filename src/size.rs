@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Add, AddAssign};
 
+use arrow::datatypes::Schema;
 use serde::{Deserialize, Serialize};
 
 /// An amount of data.
@@ -21,6 +22,13 @@ impl Size {
     /// The size of a finished table of these rows. The lighter side is the one to build.
     pub(crate) fn weight(self) -> usize {
         self.bytes.saturating_add(self.rows.saturating_mul(Self::INDEX_BYTES_PER_ROW))
+    }
+
+    /// A guess for so many rows of this schema.
+    pub(crate) fn of(schema: &Schema, rows: usize) -> Size {
+        let bytes =
+            schema.fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(32)).sum();
+        Size { rows: 1, bytes }.scaled_to(rows)
     }
 
     /// So many rows of the same width.

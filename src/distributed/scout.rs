@@ -1,43 +1,32 @@
 //! Looking at the data before a cluster's plan is fixed.
 //!
-//! Tasks can't change strategy on their own, since they must all agree. So the coordinator runs
-//! small-looking inputs up to a cap, samples the keys of large ones, and leaves what it learns as
-//! markers for the physical rules.
+//! Tasks can't change strategy on their own, since they must all agree. So the coordinator samples
+//! the inputs of each join, and leaves their sizes and keys as markers for the physical rules.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::catalog::Session;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
-use datafusion::common::{Result, internal_datafusion_err};
+use datafusion::common::{Column, Result, internal_datafusion_err};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::SessionState;
 use datafusion::execution::context::QueryPlanner;
-use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder};
-use datafusion::physical_plan::limit::LocalLimitExec;
-use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::logical_expr::{Expr, Join, LogicalPlan, PlanType, StringifiedPlan};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::explain::ExplainExec;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
-use datafusion_distributed::{DistributedConfig, get_distributed_worker_resolver};
-use futures::TryStreamExt;
+use datafusion_distributed::{
+    DistributedConfig, DistributedExec, display_plan_ascii, get_distributed_worker_resolver,
+};
 
 use crate::config::SkewJoinConfig;
 use crate::hints::{JoinHint, Marker, Message};
-use crate::join::{Emit, Estimate, Limit};
+use crate::join::{Emit, Estimate, Limit, column, table_rows};
 use crate::rules::estimate;
-use crate::salt::{KnownKeys, sample};
+use crate::salt::{KeySampler, KnownKeys};
 use crate::side::{PerSide, Side};
 use crate::size::Size;
-use crate::spill::size_alone;
-
-/// An input is sampled at the start of this many equal stretches of its files, so that a sorted or
-/// clustered table shows all its heavy keys.
-const STRETCHES: usize = 128;
-
-/// The rows to read of each stretch.
-const STRETCH_ROWS: usize = 8192;
-
-/// An input this small is read whole: it has too few row groups to be sampled in stretches.
-const WHOLE_ROWS: usize = 4_000_000;
 
 /// Wraps the session's own planner.
 #[derive(Debug)]
@@ -56,6 +45,20 @@ impl QueryPlanner for Scout {
         let mut state = state
             .ok_or_else(|| internal_datafusion_err!("a cluster is planned from a SessionState"))?
             .clone();
+        if let LogicalPlan::Explain(explain) = plan
+            && explain.logical_optimization_succeeded
+            && !explain.verbose
+        {
+            // The engine cuts a plan into stages after DataFusion has described it.
+            let staged = state.query_planner().create_physical_plan(&explain.plan, &state).await?;
+            if staged.is::<DistributedExec>() {
+                let text = StringifiedPlan::new(
+                    PlanType::FinalPhysicalPlan,
+                    display_plan_ascii(staged.as_ref(), false),
+                );
+                return Ok(Arc::new(ExplainExec::new(Arc::clone(explain.schema.inner()), vec![text], false)));
+            }
+        }
         let tasks = match DistributedConfig::from_session_config(state.config())?.max_tasks_per_stage {
             0 => get_distributed_worker_resolver(state.config())?.get_urls()?.len().max(1),
             most => most,
@@ -86,16 +89,9 @@ async fn annotate(
         }
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let mut local = state.clone();
-    let options = local.config_mut().options_mut();
-    options.execution.target_partitions = STRETCHES;
-    options.optimizer.repartition_file_min_size = 0;
-    options.optimizer.enable_round_robin_repartition = false;
-    // From a shared queue, all stretches would take the first few of many files.
-    options.execution.enable_file_stream_work_stealing = false;
     let mut findings = Vec::new();
     for join in &joins {
-        findings.push(scout(join, &local, state, config, tasks).await?);
+        findings.push(scout(join, state, config, tasks).await?);
     }
     // Visits the joins in the same order as above.
     let mut findings = findings.into_iter();
@@ -148,56 +144,37 @@ impl Scan {
         Ok(Some(Self { logical, estimate: estimate(&physical, None)?, physical, markers }))
     }
 
-    /// The real size, or `None` if it is over `cap` bytes.
-    async fn measure(&self, cap: usize, state: &SessionState) -> Result<Option<Size>> {
-        let mut batches = execute_stream(Arc::clone(&self.physical), state.task_ctx())?;
-        let mut size = Size::default();
-        while let Some(batch) = batches.try_next().await? {
-            size += size_alone(&batch);
-            if size.bytes > cap {
-                return Ok(None);
-            }
-        }
-        Ok(Some(size))
-    }
-
+    /// Its size and, if they are plain columns, its keys.
     async fn sample(
         &self,
         keys: Vec<&Expr>,
-        local: &SessionState,
+        partitions: usize,
         state: &SessionState,
-    ) -> Result<Option<KnownKeys>> {
-        let Some(columns) = keys.into_iter().map(bare_column).collect::<Option<Vec<_>>>() else {
-            return Ok(None);
+    ) -> Result<Vec<Message>> {
+        let columns = keys.into_iter().map(bare_column).collect::<Option<Vec<_>>>().unwrap_or_default();
+        let key = |name: &&Column| {
+            Ok(column(&self.physical.schema(), self.logical.schema().index_of_column(name)?))
         };
-        let aliased = columns
-            .iter()
-            .enumerate()
-            .map(|(i, column)| Expr::Column((*column).clone()).alias(format!("key{i}")));
-        let plan = LogicalPlanBuilder::from(self.logical.clone()).project(aliased)?.build()?;
-        let plan = DefaultPhysicalPlanner::default().create_physical_plan(&plan, local).await?;
-        // The cap goes on the scan: a selective filter above it could otherwise read everything.
-        let mut capped = false;
-        let plan = plan.transform_up(|node| {
-            if !node.children().is_empty()
-                || estimate(&node, None)?.size.is_some_and(|size| size.rows <= WHOLE_ROWS)
-            {
-                return Ok(Transformed::no(node));
-            }
-            capped = true;
-            Ok(Transformed::yes(Arc::new(LocalLimitExec::new(node, STRETCH_ROWS)) as _))
-        });
-        let profile = sample(plan.data()?, state.config().target_partitions(), local.task_ctx()).await?;
-        let large = self.estimate.size.filter(|size| capped && size.rows > profile.rows());
-        let columns = columns.into_iter().map(|column| column.name.clone()).collect();
-        Ok(Some(KnownKeys {
-            columns,
-            profile: large.map_or(profile.clone(), |size| profile.scaled_to(size)),
-        }))
+        let sampler =
+            KeySampler::of(&self.physical, columns.iter().map(key).collect::<Result<_>>()?, partitions)?;
+        let Some(sampler) = sampler else { return Ok(Vec::new()) };
+        let Some(sampled) = sampler.sample(&state.task_ctx()).await else { return Ok(Vec::new()) };
+        let like =
+            self.estimate.size.filter(|size| size.rows > 0).unwrap_or(Size::of(&self.physical.schema(), 1));
+        let size =
+            sampled.rows.filter(|_| !self.estimate.exact).map(|rows| Message::Measured(like.scaled_to(rows)));
+        let columns: Vec<String> = columns.into_iter().map(|column| column.name.clone()).collect();
+        let keys = (!columns.is_empty())
+            .then(|| KnownKeys { columns, profile: sampled.profile.as_wide_as(Some(like)) });
+        Ok(size.into_iter().chain(keys.map(|keys| Message::Keys(Arc::new(keys)))).collect())
+    }
+
+    fn knows_its_keys(&self) -> bool {
+        self.markers.iter().any(|marker| matches!(marker, Message::Keys(_) | Message::Hint(_, Some(_))))
     }
 }
 
-fn bare_column(key: &Expr) -> Option<&datafusion::common::Column> {
+fn bare_column(key: &Expr) -> Option<&Column> {
     match key {
         Expr::Cast(cast) => bare_column(&cast.expr),
         other => other.try_as_col(),
@@ -206,7 +183,6 @@ fn bare_column(key: &Expr) -> Option<&datafusion::common::Column> {
 
 async fn scout(
     join: &Join,
-    local: &SessionState,
     state: &SessionState,
     config: &SkewJoinConfig,
     tasks: usize,
@@ -227,29 +203,33 @@ async fn scout(
         return Ok(findings);
     }
 
-    let bytes = |side: Side| {
-        scans[side].as_ref().and_then(|scan| scan.estimate.size).map_or(usize::MAX, |size| size.bytes)
-    };
-    let smaller = scanned().filter(|(side, _)| broadcastable(*side)).min_by_key(|(side, _)| bytes(*side));
-    if let Some((side, scan)) = smaller
-        && let Limit::Bytes(limit) = Limit::observed_on_cluster(config)
-        && !hinted(&|_, _| true)
-    {
-        // Past this size, a copy for each task moves more bytes than a shuffle of both sides.
-        let cap = limit.min(bytes(side.other()) / tasks.saturating_sub(1).max(1));
-        let size = if scan.estimate.exact { scan.estimate.size } else { scan.measure(cap, state).await? };
-        findings.push((side, Message::Measured(size)));
-        if size.is_some_and(|size| size.bytes <= cap) {
-            return Ok(findings);
+    let mut sizes = PerSide::from_fn(|side| scans[side].as_ref().and_then(|scan| scan.estimate.size));
+    let mut sides: Vec<_> = scanned().collect();
+    sides.sort_by_key(|(side, scan)| {
+        (!broadcastable(*side), table_rows(&scan.physical).unwrap_or(usize::MAX))
+    });
+    for (side, scan) in sides {
+        let limit = Limit::observed_on_cluster(config).cheaper_than_shuffle(sizes[side.other()], tasks);
+        let may_broadcast = broadcastable(side) && limit != Limit::Never && !hinted(&|_, _| true);
+        let is_small =
+            |size: Option<Size>| may_broadcast && size.is_some_and(|size| limit.admits(size.bytes));
+        if scan.estimate.exact && is_small(scan.estimate.size) {
+            break;
         }
-    }
-    for (side, scan) in scanned().filter(|_| config.skew_split) {
-        if !scan.markers.iter().any(|marker| matches!(marker, Message::Keys(_) | Message::Hint(_, Some(_)))) {
-            let keys = join.on.iter().map(|(left, right)| PerSide::new(left, right)[side]).collect();
-            findings.extend(
-                scan.sample(keys, local, state).await?.map(|keys| (side, Message::Keys(Arc::new(keys)))),
-            );
+        let wants_keys = config.skew_split && !scan.knows_its_keys();
+        if !wants_keys && (scan.estimate.exact || !may_broadcast) {
+            continue;
         }
+        let keys = join.on.iter().map(|(left, right)| PerSide::new(left, right)[side]).filter(|_| wants_keys);
+        let found = scan.sample(keys.collect(), state.config().target_partitions() * tasks, state).await?;
+        let measured = found
+            .iter()
+            .find_map(|found| if let Message::Measured(size) = found { Some(*size) } else { None });
+        findings.extend(found.into_iter().map(|message| (side, message)));
+        if is_small(measured) {
+            break;
+        }
+        sizes[side] = measured.or(sizes[side]);
     }
     Ok(findings)
 }

@@ -3,7 +3,8 @@
 //! DataFusion may poll partitions in any order, stop polling one, or never start it. So:
 //! - no worker waits for another to be polled: whoever is polled drives the inputs and the director;
 //! - a suspended worker holds nothing that others need: a stream is taken only for the length of
-//!   one `poll_next`, and a [`Claim`] must be dropped before its holder awaits anything.
+//!   one `poll_next`, and a [`Claim`] must be dropped before its holder awaits anything;
+//! - a piece of work wakes one idle worker, which may not heed it, so the others must poll now and then.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -61,16 +62,15 @@ struct State<T, J, E> {
     items: VecDeque<T>,
     jobs: VecDeque<(J, Range<usize>)>,
     claims: usize,
-    waiting: Vec<Option<Waker>>,
+    open_inputs: usize,
+    /// The idle workers, by number.
+    waiting: Vec<(usize, Waker)>,
     failure: Option<E>,
 }
 
 impl<T, J, E> State<T, J, E> {
     fn round_is_over(&self) -> bool {
-        self.claims == 0
-            && self.items.is_empty()
-            && self.jobs.is_empty()
-            && self.statuses[DIRECTOR + 1..].iter().all(|status| *status == Status::Ended)
+        self.claims == 0 && self.items.is_empty() && self.jobs.is_empty() && self.open_inputs == 0
     }
 
     /// A worker tries its own input first, so that streams stay on one core while they last.
@@ -81,9 +81,10 @@ impl<T, J, E> State<T, J, E> {
         slots.find(ready).or_else(|| Some(DIRECTOR).filter(|slot| ready(slot) && self.round_is_over()))
     }
 
-    /// All of them, since any one might never be polled again.
-    fn take_waiting(&mut self) -> Waiting {
-        Waiting(self.waiting.iter_mut().filter_map(Option::take).collect())
+    /// One for each of so many new pieces of work. Those that began to wait last are the warmest.
+    fn take_waiting(&mut self, pieces: usize) -> Waiting {
+        let first = self.waiting.len().saturating_sub(pieces);
+        Waiting(self.waiting.drain(first..).map(|(_, waker)| waker).collect())
     }
 }
 
@@ -118,7 +119,7 @@ impl<T, J, E> Wake for SlotWaker<T, J, E> {
                 Some(Status::Polling { woken }) => *woken = true,
                 Some(status @ Status::Parked) => {
                     *status = Status::Ready;
-                    return state.take_waiting();
+                    return state.take_waiting(1);
                 }
                 _ => {}
             }
@@ -135,7 +136,7 @@ impl<T, J, E> Drop for Claim<'_, T, J, E> {
     fn drop(&mut self) {
         let waiting = with(&self.0.state, |state| {
             state.claims -= 1;
-            if state.round_is_over() { state.take_waiting() } else { Waiting::default() }
+            if state.round_is_over() { state.take_waiting(1) } else { Waiting::default() }
         });
         waiting.wake();
     }
@@ -159,7 +160,8 @@ impl<T: Send + 'static, J: Clone + Send + 'static, E: Clone + Send + 'static> Bo
             items: VecDeque::new(),
             jobs: VecDeque::new(),
             claims: 0,
-            waiting: vec![None; workers],
+            open_inputs: 0,
+            waiting: Vec::with_capacity(workers),
             failure: None,
         };
         let board = Self { state: Arc::new(Mutex::new(state)), slots: Mutex::new(Vec::new()) };
@@ -194,7 +196,7 @@ impl<T: Send + 'static, J: Clone + Send + 'static, E: Clone + Send + 'static> Bo
     }
 
     fn find(state: &mut State<T, J, E>, worker: usize, waker: &Waker) -> Found<T, J, E> {
-        state.waiting[worker] = None;
+        state.waiting.retain(|(idle, _)| *idle != worker);
         if state.failure.is_some() || state.statuses[DIRECTOR] == Status::Ended {
             return Found::End(state.failure.clone());
         }
@@ -213,7 +215,7 @@ impl<T: Send + 'static, J: Clone + Send + 'static, E: Clone + Send + 'static> Bo
             state.statuses[slot] = Status::Polling { woken: false };
             return Found::Slot(slot);
         }
-        state.waiting[worker] = Some(waker.clone());
+        state.waiting.push((worker, waker.clone()));
         Found::Nothing
     }
 
@@ -232,28 +234,31 @@ impl<T: Send + 'static, J: Clone + Send + 'static, E: Clone + Send + 'static> Bo
         } else {
             drop(slot);
         }
-        let settle = |status: Status, change: &mut dyn FnMut(&mut State<T, J, E>)| {
+        let settle = |status: Status, pieces: usize, change: &mut dyn FnMut(&mut State<T, J, E>)| {
             with(&self.state, |state| {
                 change(state);
                 state.statuses[index] = status;
-                state.take_waiting()
+                state.take_waiting(pieces)
             })
             .wake()
         };
         match polled {
             Poll::Pending => self.park(index),
-            Poll::Ready(None) => settle(Status::Ended, &mut |_| {}),
+            Poll::Ready(None) => match index {
+                DIRECTOR => settle(Status::Ended, usize::MAX, &mut |_| {}),
+                _ => settle(Status::Ended, 1, &mut |state| state.open_inputs -= 1),
+            },
             Poll::Ready(Some(Err(error))) => {
                 self.fail(error);
                 false
             }
             Poll::Ready(Some(Ok(Event::Item(item)))) => {
                 let mut item = Some(item);
-                settle(Status::Ready, &mut |state| state.items.extend(item.take()))
+                settle(Status::Ready, 1, &mut |state| state.items.extend(item.take()))
             }
             Poll::Ready(Some(Ok(Event::Round(Round::Steps(job, steps))))) => {
                 let mut job = (steps > 0).then_some((job, 0..steps));
-                settle(Status::Ready, &mut |state| state.jobs.extend(job.take()))
+                settle(Status::Ready, steps, &mut |state| state.jobs.extend(job.take()))
             }
             Poll::Ready(Some(Ok(Event::Round(Round::Inputs(inputs))))) => {
                 let count = inputs.len();
@@ -267,7 +272,9 @@ impl<T: Send + 'static, J: Clone + Send + 'static, E: Clone + Send + 'static> Bo
                         slots.append(&mut inputs);
                     }
                 });
-                settle(Status::Ready, &mut |state| state.statuses = vec![Status::Ready; 1 + count])
+                settle(Status::Ready, usize::MAX, &mut |state| {
+                    (state.statuses, state.open_inputs) = (vec![Status::Ready; 1 + count], count)
+                })
             }
         }
     }
@@ -277,7 +284,7 @@ impl<T: Send + 'static, J: Clone + Send + 'static, E: Clone + Send + 'static> Bo
         let (woken, waiting) = with(&self.state, |state| {
             let woken = state.statuses[slot] == Status::Polling { woken: true };
             state.statuses[slot] = if woken { Status::Ready } else { Status::Parked };
-            (woken, if woken { state.take_waiting() } else { Waiting::default() })
+            (woken, if woken { state.take_waiting(1) } else { Waiting::default() })
         });
         waiting.wake();
         woken
@@ -289,7 +296,7 @@ impl<T: Send + 'static, J: Clone + Send + 'static, E: Clone + Send + 'static> Bo
             if steps > 0 && state.failure.is_none() {
                 state.jobs.push_back((job, 0..steps));
             }
-            state.take_waiting()
+            state.take_waiting(steps)
         });
         waiting.wake()
     }
@@ -299,7 +306,7 @@ impl<T: Send + 'static, J: Clone + Send + 'static, E: Clone + Send + 'static> Bo
     pub fn fail(&self, error: E) {
         let waiting = with(&self.state, |state| {
             state.failure.get_or_insert(error);
-            state.take_waiting()
+            state.take_waiting(usize::MAX)
         });
         self.clear();
         waiting.wake();

@@ -244,6 +244,10 @@ impl Director {
     }
 
     pub(super) fn conclude(&self, strategy: Strategy, build: Option<Side>, reason: String) {
+        // A shuffle has yet to look at the keys.
+        if !matches!(strategy, Strategy::ShuffledHash | Strategy::SortMerge) {
+            self.stats.settle();
+        }
         let mut facts = self.stats.facts.lock();
         // Of the partitions of a shuffled join, one that spilled speaks for all.
         if facts.outcome.is_none() || strategy == Strategy::Partitioned && self.partition.is_some() {

@@ -76,11 +76,11 @@ impl Input {
         Arc::into_inner(self.store).expect("readers end before `read` returns")
     }
 
-    /// All of the input, read and unread, on `count` streams or on as many as haven't ended.
+    /// All of the input, read and unread, on up to `count` streams or on as many as haven't ended.
     pub fn into_streams(self, count: usize) -> Vec<Batches> {
         let rest = self.streams;
         if rest.is_empty() {
-            return self.store.drain(count);
+            return self.store.drain(count.min(self.store.batches()).max(1));
         }
         // An unread stream may be waiting for its siblings, so replays go in front of all alike.
         let replays = self.store.drain(rest.len());

@@ -25,5 +25,5 @@ use std::sync::Mutex as BoardMutex;
 pub(crate) use director::{Director, Inputs};
 pub(crate) use input::panic_error;
 pub(crate) use shuffle::Shuffle;
-pub(crate) use stats::{Stats, Tap, costs};
+pub(crate) use stats::{INPUT_ROWS, Stats, Tap, costs};
 pub(crate) use survey::{Findings, Survey, first_wave};

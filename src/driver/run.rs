@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
@@ -11,9 +11,11 @@ use datafusion::common::instant::Instant;
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::{TryEmitter, async_try_stream};
 use datafusion::physical_plan::metrics::{MetricBuilder, Time};
+use futures::FutureExt;
 use futures::{StreamExt, TryStreamExt};
+use futures_timer::Delay;
 
-use super::board::{self, Board, Work};
+use super::board::{self, Board, Claimed, Work};
 use super::director::{Director, Stage};
 use super::input::{catching, panic_error};
 use super::shuffle::Sequel;
@@ -39,6 +41,9 @@ pub(super) type Rounds = TryEmitter<Round, DataFusionError>;
 
 /// The longest that a worker goes without yielding, so that a dropped query stops promptly.
 const TIME_SLICE: Duration = Duration::from_millis(5);
+
+/// The longest that work waits for an idle worker.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 /// One execution of a join. Everything that it holds goes when its last worker does.
 struct Run {
@@ -101,11 +106,17 @@ impl Run {
     ) -> Result<()> {
         let mut output = Vec::new();
         let mut busy = Duration::ZERO;
+        // A join that is pinned to a partition counts its rows as they come in.
+        let input_rows = self.director.partition.is_none().then(|| self.director.stats.input_rows(worker));
+        let mut patience = None;
         while let Some((work, claim)) =
-            poll_fn(|cx| self.board.poll_claim(worker, cx)).await.map_err(DataFusionError::Shared)?
+            poll_fn(|cx| self.poll_claim(worker, &mut patience, cx)).await.map_err(DataFusionError::Shared)?
         {
+            if let (Work::Item((_, batch)), Some(rows)) = (&work, &input_rows) {
+                rows.add(batch.num_rows());
+            }
             let start = Instant::now();
-            let done = catch_unwind(AssertUnwindSafe(|| self.perform(worker, work, &mut output)));
+            let done = catch_unwind(AssertUnwindSafe(|| self.perform(work, &mut output)));
             let mut woke_others = false;
             match done.unwrap_or_else(|panic| Err(panic_error(panic))) {
                 Ok(jobs) => jobs
@@ -128,30 +139,37 @@ impl Run {
         Ok(())
     }
 
-    /// Does one piece of work, and returns the jobs that it gave rise to.
-    fn perform(
+    /// The board wakes one worker for a piece of work, and that one may never be polled again. So an idle
+    /// worker also looks for itself now and then.
+    fn poll_claim(
         &self,
         worker: usize,
-        work: Work<Item, Job>,
-        output: &mut Vec<RecordBatch>,
-    ) -> Result<Vec<(Job, usize)>> {
+        patience: &mut Option<Delay>,
+        cx: &mut Context,
+    ) -> Poll<Claimed<'_, Item, Job, Failure>> {
+        let claimed = self.board.poll_claim(worker, cx);
+        if claimed.is_pending() && self.director.workers() > 1 {
+            while patience.get_or_insert_with(|| Delay::new(PATIENCE)).poll_unpin(cx).is_ready() {
+                *patience = None;
+            }
+        }
+        claimed
+    }
+
+    /// Does one piece of work, and returns the jobs that it gave rise to.
+    fn perform(&self, work: Work<Item, Job>, output: &mut Vec<RecordBatch>) -> Result<Vec<(Job, usize)>> {
         let (Work::Item((stage, _))
         | Work::Step(Job::Scan(stage) | Job::Expand(stage, _) | Job::Probe(stage, _), _)) = &work;
         let weigher =
             stage.wide.as_ref().map(|wide| &wide.weigher).or(self.director.weigher.as_ref()).cloned();
-        let jobs = self.run_kernel(worker, work, output)?;
+        let jobs = self.run_kernel(work, output)?;
         if let Some(weigher) = weigher {
             *output = output.iter().map(|batch| weigher.weigh(batch)).collect::<Result<_>>()?;
         }
         Ok(jobs)
     }
 
-    fn run_kernel(
-        &self,
-        worker: usize,
-        work: Work<Item, Job>,
-        output: &mut Vec<RecordBatch>,
-    ) -> Result<Vec<(Job, usize)>> {
+    fn run_kernel(&self, work: Work<Item, Job>, output: &mut Vec<RecordBatch>) -> Result<Vec<(Job, usize)>> {
         let (stage, batch) = match work {
             Work::Step(Job::Scan(stage), step) => {
                 return stage.prober.scan(step, output).map(|()| Vec::new());
@@ -161,9 +179,6 @@ impl Run {
             }
             Work::Step(Job::Probe(stage, batch), _) => (stage, batch),
             Work::Item((stage, batch)) => {
-                if self.director.partition.is_none() {
-                    self.director.stats.facts.lock().add_rows(worker, batch.num_rows());
-                }
                 let batch = if stage.wide.is_some() { batch } else { stage.resident_part(batch)? };
                 (stage, batch)
             }

@@ -10,9 +10,12 @@ use super::replay::replay;
 use super::stats::Stats;
 use crate::fold::{WINDOW_BATCHES, Weigher};
 use crate::join::{Algorithm, Estimate, JoinDefinition, Plan, Planning};
-use crate::salt::{KeyProfile, SaltLayout, Salting};
+use crate::salt::{KeyProfile, KeySampler, SaltLayout, Salting};
 use crate::side::{PerSide, Side};
 use crate::spill::Batches;
+
+/// Of a larger side that must be read to find its hot keys, no more is kept in memory.
+const HELD_BYTES: usize = 64 << 20;
 
 /// A join to be planned as a shuffle.
 pub(crate) struct Shuffle {
@@ -47,8 +50,8 @@ impl Director {
         })
     }
 
-    /// Reads both inputs to the end, so that the hot keys are known, and frozen, before any row is
-    /// routed; then returns a salted plan that replays them.
+    /// Reads the smaller input and samples the larger, so that the hot keys are known, and frozen, before
+    /// any row is routed; then returns a salted plan that replays what was read.
     pub(super) async fn plan_shuffle(
         &self,
         mut inputs: PerSide<Input>,
@@ -66,7 +69,7 @@ impl Director {
         }
         let wide = self.wide_for(first, &inputs[first].peek(usize::MAX))?;
         if unsalted.is_none() || self.filters.reaches(first.other()) {
-            self.read_ahead(&mut inputs[first], &mut planning.estimates[first]).await?;
+            self.read_ahead(&mut inputs[first], &mut planning.estimates[first], usize::MAX).await?;
             let seen = inputs[first].seen();
             if seen.ended && !seen.spilled {
                 let keys = self.filters.wanted_keys(&self.spec, first, &inputs[first].peek(usize::MAX))?;
@@ -77,11 +80,17 @@ impl Director {
         let layout = match unsalted {
             Some(salting) => SaltLayout::plain(salting),
             None => {
-                self.read_ahead(&mut inputs[first.other()], &mut planning.estimates[first.other()]).await?;
-                let profiles = PerSide::try_from_fn(|side| self.stats.sketches[side].lock().profile())?;
+                let other = first.other();
+                let sampled = if inputs[other].seen().ended { None } else { self.sample(other).await? };
+                if sampled.is_none() {
+                    self.read_ahead(&mut inputs[other], &mut planning.estimates[other], HELD_BYTES).await?;
+                }
+                let mut profiles = PerSide::try_from_fn(|side| self.stats.sketches[side].lock().profile())?;
+                sampled.into_iter().for_each(|profile| profiles[other] = profile);
                 SaltLayout::choose(&self.spec.join, profiles, &planning.config, planning.partitions)?
             }
         };
+        self.stats.settle();
         self.stats.facts.lock().salting = Some(layout.salting.clone());
         let spec = wide.as_ref().map_or(&self.spec, |wide| &wide.spec);
         let replay = |input: Input, side: Side| {
@@ -99,10 +108,25 @@ impl Director {
         Ok(Sequel { plan, weigher: wide.map(|wide| wide.weigher).or(self.weigher.clone()) })
     }
 
-    /// Reads an input to its end or, without a disk, as far as memory allows.
-    async fn read_ahead(&self, input: &mut Input, estimate: &mut Estimate) -> Result<()> {
-        while !input.read(|_| false).await? && self.budget.can_spill() {
+    /// The keys of a large table, if a sample of its files shows them well enough.
+    async fn sample(&self, side: Side) -> Result<Option<KeyProfile>> {
+        let join = &self.spec.join;
+        let sampler = KeySampler::of(&join.inputs[side], join.condition.key_exprs(side), self.workers())?;
+        let Some(sampler) = sampler.filter(|sampler| !sampler.reads_all()) else { return Ok(None) };
+        let sampled = sampler.sample(&self.context).await.filter(|sampled| sampled.is_fine);
+        Ok(sampled.map(|sampled| sampled.profile.as_wide_as(self.planning.estimates[side].size)))
+    }
+
+    /// Reads an input to its end or, without a disk, as far as memory allows. It goes to disk once it
+    /// passes `held_bytes`.
+    async fn read_ahead(&self, input: &mut Input, estimate: &mut Estimate, held_bytes: usize) -> Result<()> {
+        let can_spill = self.budget.can_spill();
+        if !input.read(move |size| can_spill && size.bytes > held_bytes).await? && !can_spill {
+            return Ok(());
+        }
+        while !input.seen().ended {
             input.spill().await?;
+            input.read(|_| false).await?;
         }
         let seen = input.seen();
         if seen.ended {

@@ -1,6 +1,9 @@
 //! What a join records as it runs.
 
+use datafusion::physical_plan::metrics::{Count, MetricBuilder};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::UInt32Type;
@@ -23,27 +26,33 @@ pub(crate) struct Outcome {
     pub reason: String,
 }
 
-/// Facts that are set once, or once a batch.
+/// Facts that are set once.
 #[derive(Debug, Default)]
 pub(crate) struct Facts {
     pub outcome: Option<Outcome>,
-    pub inputs: PerSide<Size>,
-    /// Rows that a `ReplicateExec` added to the inputs.
-    pub copies: PerSide<usize>,
-    /// The input rows that each partition has handled.
-    pub partition_rows: Vec<usize>,
     /// The join's salt, or why it has none, if it chose to shuffle while running.
     pub salting: Option<Salting>,
     /// The record of the join beneath that shuffle.
     pub shuffled: Option<Arc<Stats>>,
 }
 
-impl Facts {
-    pub fn add_rows(&mut self, partition: usize, rows: usize) {
-        self.partition_rows.resize(self.partition_rows.len().max(partition + 1), 0);
-        self.partition_rows[partition] += rows;
+/// What has come in on one side.
+#[derive(Debug, Default)]
+pub(crate) struct Intake {
+    rows: AtomicUsize,
+    bytes: AtomicUsize,
+    /// Rows that a `ReplicateExec` added.
+    pub copies: AtomicUsize,
+}
+
+impl Intake {
+    pub fn size(&self) -> Size {
+        Size { rows: self.rows.load(Relaxed), bytes: self.bytes.load(Relaxed) }
     }
 }
+
+/// The metric that counts the input rows that each partition has handled.
+pub(crate) const INPUT_ROWS: &str = "input_rows";
 
 /// Shared by all partitions of one operator. Holds no data of the join but a sample of its keys.
 #[derive(Debug, Default)]
@@ -51,42 +60,52 @@ pub(crate) struct Stats {
     pub metrics: ExecutionPlanMetricsSet,
     pub tally: Arc<Tally>,
     pub facts: Mutex<Facts>,
+    pub inputs: PerSide<Intake>,
     pub sketches: PerSide<Mutex<KeySketch>>,
-    meters: PerSide<Mutex<Meter>>,
+    /// Whether no decision depends any more on the rows that come in.
+    is_settled: AtomicBool,
 }
 
-/// What to note about each batch of one input.
-#[derive(Clone)]
+/// Notes the batches of one partition of one input. Once the join is settled that takes no lock, unless
+/// diagnostics are on.
 pub(crate) struct Tap {
     pub side: Side,
     /// Set for a join that is pinned to this partition.
-    pub partition: Option<usize>,
+    pub input_rows: Option<Count>,
     /// The column of salts, if there is one.
     pub salt: Option<usize>,
     /// Set if keys are to be sampled.
     pub sketch: Option<Arc<JoinSpec>>,
+    pub is_diagnosed: bool,
+    pub meter: Meter,
+}
+
+impl Tap {
+    pub fn record(&mut self, stats: &Stats, batch: &RecordBatch) -> Result<()> {
+        self.meter.is_rough =
+            !self.is_diagnosed && self.input_rows.is_none() && stats.is_settled.load(Relaxed);
+        let ((size, _), intake) = (self.meter.measure(batch), &stats.inputs[self.side]);
+        if let Some(spec) = self.sketch.as_ref().filter(|_| !self.meter.is_rough) {
+            let keys = spec.keys.columns(self.side, batch)?;
+            stats.sketches[self.side].lock().add(&keys, size)?;
+        }
+        if let Some(salts) = self.salt.map(|salt| batch.column(salt).as_primitive::<UInt32Type>().values()) {
+            intake.copies.fetch_add(salts.iter().filter(|salt| is_copy(**salt, self.side)).count(), Relaxed);
+        }
+        intake.rows.fetch_add(size.rows, Relaxed);
+        intake.bytes.fetch_add(size.bytes, Relaxed);
+        self.input_rows.iter().for_each(|rows| rows.add(size.rows));
+        Ok(())
+    }
 }
 
 impl Stats {
-    pub fn record(&self, tap: &Tap, batch: &RecordBatch) -> Result<()> {
-        // Once a broadcast is settled, the bytes that stream past it are only for show.
-        let settled = tap.partition.is_none() && tap.sketch.is_none() && self.facts.lock().outcome.is_some();
-        let mut meter = self.meters[tap.side].lock();
-        meter.is_rough = settled;
-        let (size, _) = meter.measure(batch);
-        drop(meter);
-        if let Some(spec) = &tap.sketch {
-            let keys = spec.keys.columns(tap.side, batch)?;
-            self.sketches[tap.side].lock().add(&keys, size)?;
-        }
-        let salts = tap.salt.map(|salt| batch.column(salt).as_primitive::<UInt32Type>());
-        let copies =
-            salts.map_or(0, |salts| salts.values().iter().filter(|salt| is_copy(**salt, tap.side)).count());
-        let mut facts = self.facts.lock();
-        facts.inputs[tap.side] += size;
-        facts.copies[tap.side] += copies;
-        tap.partition.inspect(|partition| facts.add_rows(*partition, size.rows));
-        Ok(())
+    pub(super) fn settle(&self) {
+        self.is_settled.store(true, Relaxed);
+    }
+
+    pub fn input_rows(&self, partition: usize) -> Count {
+        MetricBuilder::new(&self.metrics).counter(INPUT_ROWS, partition)
     }
 
     /// Our metrics, with the time and the spills of a shuffle that we started.

@@ -18,7 +18,7 @@ use futures::{FutureExt, StreamExt};
 
 use super::input::Input;
 use super::replay::replay;
-use crate::filters::{Inlets, MAX_PASSING, Sieve};
+use crate::filters::{DynamicFilters, Inlets, MAX_PASSING, Sieve};
 use crate::graph::{Facts, InputSet, JoinGraph, Link, Role, Sample};
 use crate::join::{Condition, Estimate, JoinDefinition, Key, Plan, Planning};
 use crate::kernel::{JoinSpec, Prober, Resources, joined};
@@ -167,11 +167,7 @@ impl Survey {
         self.inputs =
             try_join_all(std::mem::take(&mut self.inputs).into_iter().enumerate().map(read)).await?;
 
-        let mut ended: Vec<usize> = wave.iter().filter(|input| self.inputs[*input].seen().ended).collect();
-        while let Some(at) = (0..ended.len()).min_by_key(|at| self.inputs[ended[*at]].seen().size.rows) {
-            self.publish(ended.remove(at)).await?;
-        }
-        Ok(())
+        self.publish_all().await
     }
 
     /// Reads enough of an input to judge it by.
@@ -211,7 +207,7 @@ impl Survey {
             let has_room = self.is_worth_holding(input, rival)
                 && self.inputs[input].read(move |size| size.rows > until || size.bytes > most).await?;
             match self.inputs[input].seen() {
-                seen if seen.ended => self.publish(input).await?,
+                seen if seen.ended => self.publish_all().await?,
                 seen => self.is_waiting[input] = !has_room || seen.size.bytes > most || self.is_waiting[next],
             }
         }
@@ -243,7 +239,28 @@ impl Survey {
         self.graph.nodes[input].table_rows.unwrap_or(0).max(self.inputs[input].seen().size.rows)
     }
 
-    /// Tells the keys of an input that has ended to the neighbours that haven't.
+    /// Has each input that has ended tell its keys, the smallest first, until none has anything new to tell.
+    async fn publish_all(&mut self) -> Result<()> {
+        loop {
+            let untold = (0..self.inputs.len())
+                .filter(|input| self.inputs[*input].seen().ended && !self.done.has(*input));
+            let Some(input) = untold.min_by_key(|input| self.inputs[*input].seen().size.rows) else {
+                return Ok(());
+            };
+            self.publish(input).await?;
+        }
+    }
+
+    /// Whether thinning an input that has told its keys already would give it more to tell.
+    fn would_tell_more(&self, input: usize, source_rows: usize) -> bool {
+        let other_end = |link: &Link| {
+            Side::BOTH.into_iter().find(|side| link.ends[*side] == input).map(|side| link.ends[side.other()])
+        };
+        source_rows < self.inputs[input].seen().size.rows
+            && self.links.iter().filter_map(other_end).any(|other| !self.inputs[other].seen().ended)
+    }
+
+    /// Tells the keys of an input that has ended to its neighbours.
     async fn publish(&mut self, source: usize) -> Result<()> {
         self.done = self.done | InputSet::of(source);
         self.tables[source].clear();
@@ -254,11 +271,11 @@ impl Survey {
             let Some(side) = Side::BOTH.into_iter().find(|side| link.ends[*side] == source) else { continue };
             let target = link.ends[side.other()];
             let filter = self.inlets.find(link, side.other()).filter(|_| link.may_filter(side, &self.graph));
-            let Some(filter) =
-                filter.filter(|filter| !self.done.has(target) && (wants_table || !filter.is_published()))
-            else {
-                continue;
+            let is_of_use = |filter: &DynamicFilters| match self.inputs[target].seen().ended {
+                true => wants_table && self.would_tell_more(target, rows),
+                false => wants_table || !filter.is_published(),
             };
+            let Some(filter) = filter.filter(is_of_use) else { continue };
             let spec = self.semi_join(link, side)?;
             let keys = (spec.keys.exprs.left.clone(), spec.join.condition.null_safety());
             if wants_table && !tables.contains_key(&keys) {
@@ -273,8 +290,13 @@ impl Survey {
             if let Some(table) = table {
                 let mut sieve =
                     Sieve::new(filter.iter().map(|filter| Arc::clone(filter) as _).collect(), None);
+                let before = self.inputs[target].seen().size.rows;
                 self.inputs[target].rewrite(|batch| sieve.sift(batch))?;
-                self.tables[target].push(table);
+                let after = self.inputs[target].seen();
+                if after.size.rows < before / 2 {
+                    self.done = self.done.without(target);
+                }
+                self.tables[target].extend((!after.ended).then_some(table));
                 self.is_waiting[target] = false;
             }
         }

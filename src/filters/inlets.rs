@@ -7,7 +7,7 @@ use datafusion::physical_expr::expressions::{DynamicFilterPhysicalExpr, lit};
 use datafusion::physical_expr::{PhysicalExpr, PhysicalExprRef};
 
 use super::dynamic::DynamicFilters;
-use crate::graph::{InputSet, JoinGraph, Link};
+use crate::graph::{JoinGraph, Link};
 use crate::side::{PerSide, Side};
 
 type Filter = Arc<DynamicFilterPhysicalExpr>;
@@ -21,13 +21,11 @@ fn keys_of(link: &Link, side: Side) -> impl Iterator<Item = &PhysicalExprRef> {
 }
 
 impl Inlets {
-    /// The inputs that are read `first` get none from the others.
-    pub fn of(graph: &JoinGraph, first: InputSet) -> Result<Self> {
+    pub fn of(graph: &JoinGraph) -> Result<Self> {
         let mut inlets = Self(vec![Vec::new(); graph.inputs.len()]);
         for link in graph.links()? {
             for target in Side::BOTH.into_iter().filter(|target| link.may_filter(target.other(), graph)) {
-                let (own, other) = link.ends.map(|input| first.has(input)).split(target);
-                if (other || !own) && inlets.find(&link, target).is_none() {
+                if inlets.find(&link, target).is_none() {
                     let filter =
                         DynamicFilterPhysicalExpr::new(keys_of(&link, target).cloned().collect(), lit(true));
                     inlets.0[link.ends[target]].push(Arc::new(filter));

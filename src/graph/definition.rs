@@ -155,7 +155,7 @@ impl JoinGraph {
             self.classes.iter().filter(|class| class.owner == Some(input)).map(|class| &class.members[0]);
         let terms = self.terms.iter().filter(|term| term.owner == Some(input)).map(|term| &term.test);
         let needed: InputSet = keys.chain(terms).map(|operand| operand.needs).collect();
-        needed.iter().filter(|other| *other != input).map(InputSet::of).collect()
+        needed.without(input)
     }
 
     /// Replaces an input by one that has each tested column at `tested(column)`, and the column behind

@@ -17,6 +17,10 @@ impl InputSet {
         Self(1 << input)
     }
 
+    pub fn without(self, input: usize) -> Self {
+        Self(self.0 & !(1 << input))
+    }
+
     pub fn has(self, input: usize) -> bool {
         self.meets(Self::of(input))
     }

@@ -22,9 +22,9 @@ pub(crate) enum Message {
     Ignored(String),
     /// From a declaration for the table, or from a sample.
     Keys(Arc<KnownKeys>),
-    /// The size that the input proved to have when it was run; `None` if too large to broadcast.
+    /// The size that a sample shows the input to have.
     #[cfg_attr(not(feature = "distributed"), allow(dead_code))]
-    Measured(Option<Size>),
+    Measured(Size),
 }
 
 /// A message, and the words in which to report on it.

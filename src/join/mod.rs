@@ -19,6 +19,6 @@ pub(crate) use condition::{Condition, Key, Nulls, lower, side_of};
 pub(crate) use definition::JoinDefinition;
 pub(crate) use emit::{Emit, Keep};
 pub(crate) use parts::{Bound, Parts};
-pub(crate) use safety::{can_fail, can_move};
+pub(crate) use safety::{can_fail, can_move, has_expr};
 pub(crate) use strategy::{Algorithm, Choice, Estimate, Hinted, Limit, PlannedStrategy, Planning};
 pub(crate) use tables::{table_names, table_rows};

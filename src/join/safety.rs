@@ -1,7 +1,8 @@
 //! Whether an expression can be evaluated elsewhere, or on other rows, than the query says.
 
 use arrow::datatypes::{DataType, Schema};
-use datafusion::common::tree_node::TreeNode;
+use datafusion::common::Result;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{
     BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, LambdaVariable, LikeExpr,
@@ -11,7 +12,7 @@ use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 
-use super::columns::value_type;
+use super::columns::{Plan, value_type};
 
 /// Functions that give a value for any first argument.
 const TOTAL_FUNCTIONS: [&str; 9] =
@@ -86,4 +87,14 @@ fn always_fits(from: &DataType, to: &DataType) -> bool {
         || from.is_numeric() && *to == DataType::Float64
         || from.is_string() && to.is_string()
         || to.is_decimal() && digits(from).zip(digits(to)).is_some_and(widens)
+}
+
+/// Whether any expression of the node itself has a part for which `wanted` holds.
+pub(crate) fn has_expr(node: &Plan, wanted: impl Fn(&PhysicalExprRef) -> bool) -> Result<bool> {
+    let mut found = false;
+    node.apply_expressions(&mut |expr| {
+        found |= expr.exists(|part| Ok(wanted(part)))?;
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(found)
 }

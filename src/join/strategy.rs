@@ -81,6 +81,11 @@ impl Limit {
         Self::observed(config).min(if auto { Limit::Bytes(64 << 20) } else { Limit::Memory })
     }
 
+    /// Past this size, a copy for each of so many tasks moves more than a shuffle of both sides.
+    pub fn cheaper_than_shuffle(self, other_side: Option<Size>, tasks: usize) -> Self {
+        other_side.map_or(self, |other| self.min(Limit::Bytes(other.bytes / tasks.saturating_sub(1).max(1))))
+    }
+
     pub fn admits(self, bytes: usize) -> bool {
         self >= Limit::Bytes(bytes)
     }

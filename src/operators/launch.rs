@@ -19,7 +19,7 @@ use crate::join::{Algorithm, Choice, Limit, Plan, PlannedStrategy};
 use crate::kernel::JoinSpec;
 use crate::salt::Salting;
 use crate::side::PerSide;
-use crate::spill::{Batches, Budget, detached, join_context};
+use crate::spill::{Batches, Budget, Meter, detached, join_context};
 
 /// Holds the stream of each partition from when the first is executed until it is executed itself.
 /// The streams own the running join, so dropping them stops it.
@@ -189,16 +189,18 @@ fn open(join: &Join, spec: &Arc<JoinSpec>, context: &Arc<TaskContext>) -> Inputs
         };
         let is_weighted = join.folding.as_ref().is_some_and(|folding| folding.weighted[side]);
         let open = |(partition, rows): (usize, Batches)| {
-            let tap = Tap {
+            let mut tap = Tap {
                 side,
-                partition: is_own_to_partition.then_some(partition),
+                input_rows: is_own_to_partition.then(|| join.stats.input_rows(partition)),
+                is_diagnosed: join.planning.config.diagnostics,
+                meter: Meter::default(),
                 salt: join.salt(side),
                 sketch: sketch.then(|| Arc::clone(spec)),
             };
             let stats = Arc::clone(&join.stats);
             let record = move |batch: Result<_>| {
                 let batch = if is_weighted { with_plain_weights(&batch?)? } else { batch? };
-                stats.record(&tap, &batch).map(|()| batch)
+                tap.record(&stats, &batch).map(|()| batch)
             };
             rows.map(record).boxed()
         };

@@ -2,14 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use datafusion::physical_plan::metrics::{MetricValue, MetricsSet};
+use datafusion::physical_plan::metrics::MetricsSet;
 
 use super::join::Join;
-use crate::driver::Stats;
+use crate::driver::{INPUT_ROWS, Stats};
 use crate::fold::Folds;
 use crate::join::{PlannedStrategy, table_names};
 use crate::report::{InputReport, JoinReport, PartitionReport, Strategy};
 use crate::side::{PerSide, Side};
+use crate::size::Size;
 
 /// Hot keys to list for each input.
 const HOT_KEYS: usize = 5;
@@ -41,16 +42,16 @@ impl Join {
         }
         let facts = self.stats.facts.lock();
         let Some(outcome) = facts.outcome.clone() else { return report };
-        let (mut sizes, inner) = (facts.inputs, facts.shuffled.clone());
+        let (mut sizes, inner) = (sizes_of(&self.stats), facts.shuffled.clone());
         report.salting = report.salting.or(facts.salting.clone().map(|salting| salting.report));
         drop(facts);
 
         // The join that did the work: this one, or the one beneath a shuffle that this one planned.
         let worker: &Stats = inner.as_deref().unwrap_or(&self.stats);
         let facts = worker.facts.lock();
-        let (copies, rows_in) = (facts.copies, facts.partition_rows.clone());
+        let copies = PerSide::from_fn(|side| worker.inputs[side].copies.load(Relaxed));
         let last = facts.outcome.clone().unwrap_or(outcome.clone());
-        let joined = facts.inputs;
+        let joined = sizes_of(worker);
         drop(facts);
         report.strategy = Some(if pinned { planned } else { outcome.strategy });
         report.build = last.build;
@@ -91,9 +92,10 @@ impl Join {
         report.folded = Folds::report(&metrics);
         report.spilled_bytes = metrics.spilled_bytes().unwrap_or(0);
         report.spilled_rows = metrics.spilled_rows().unwrap_or(0);
+        let taken = worker.metrics.clone_inner();
         let partition = |partition| PartitionReport {
-            input_rows: rows_in.get(partition).copied().unwrap_or(0),
-            output_rows: output_rows(&metrics, partition),
+            input_rows: rows(&taken, INPUT_ROWS, partition),
+            output_rows: rows(&metrics, "output_rows", partition),
         };
         report.partitions = (0..self.partitions()).map(partition).collect();
         let explodes = report.fan_out().is_some_and(|fan_out| fan_out >= 2.0);
@@ -110,9 +112,11 @@ impl Join {
     }
 }
 
-fn output_rows(metrics: &MetricsSet, partition: usize) -> usize {
-    let rows = metrics.sum(|metric| {
-        metric.partition() == Some(partition) && matches!(metric.value(), MetricValue::OutputRows(_))
-    });
+fn sizes_of(stats: &Stats) -> PerSide<Size> {
+    PerSide::from_fn(|side| stats.inputs[side].size())
+}
+
+fn rows(metrics: &MetricsSet, name: &str, partition: usize) -> usize {
+    let rows = metrics.sum(|metric| metric.partition() == Some(partition) && metric.value().name() == name);
     rows.map_or(0, |rows| rows.as_usize())
 }

@@ -105,10 +105,9 @@ fn cheap_to_broadcast(candidate: &Candidate, forbidden: PerSide<bool>, tasks: us
     let bytes = estimates.map(|estimate| estimate.size.map(|size| size.bytes));
     let is_cheap = |side: &Side| {
         let measured = if estimates[*side].exact { Limit::observed_on_cluster(config) } else { Limit::Never };
-        let limit = Limit::planned(config).max(measured);
-        let shuffled =
-            bytes.left.zip(bytes.right).map_or(usize::MAX, |(left, right)| left.saturating_add(right));
-        bytes[*side].is_some_and(|bytes| limit.admits(bytes) && bytes.saturating_mul(tasks) <= shuffled)
+        let limit =
+            Limit::planned(config).max(measured).cheaper_than_shuffle(estimates[side.other()].size, tasks);
+        bytes[*side].is_some_and(|bytes| limit.admits(bytes))
     };
     let allowed =
         Side::BOTH.into_iter().filter(|side| !forbidden[*side] && candidate.definition.allows_lanes(*side));

@@ -50,8 +50,8 @@ fn movable(plan: &Plan, session: &Session) -> Result<Option<Movable>> {
         for marker in chain.filter_map(|node| Marker::of_exec(node.as_ref())).flatten() {
             match marker.message {
                 Message::Hint(..) | Message::Ignored(_) => return Ok(None),
-                Message::Measured(size @ Some(_)) => estimates[side] = Estimate { size, exact: true },
-                Message::Measured(None) | Message::Keys(_) => {}
+                Message::Measured(size) => estimates[side] = Estimate { size: Some(size), exact: true },
+                Message::Keys(_) => {}
             }
         }
     }

@@ -142,7 +142,7 @@ fn plan_join(plan: Plan, found: PerSide<Vec<Found>>, session: &Session, notes: &
                     candidate.known[side] = profile(known, candidate, side, keys).unwrap_or_default();
                 }
                 (Message::Measured(size), Some(candidate)) => {
-                    candidate.planning.estimates[side] = Estimate { size: *size, exact: true }
+                    candidate.planning.estimates[side] = Estimate { size: Some(*size), exact: true }
                 }
                 _ => {}
             }

@@ -18,11 +18,11 @@ use datafusion::physical_plan::filter_pushdown::{
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 
-use super::route::{has_expr, may_filter, route};
+use super::route::{may_filter, route};
 use super::session::{Session, physical_rule};
 use crate::driver::first_wave;
 use crate::filters::{Inlets, Lenient};
-use crate::join::{Limit, Plan, PlannedStrategy};
+use crate::join::{Limit, Plan, PlannedStrategy, has_expr};
 use crate::operators::{Graph, Join, KeyFilterExec};
 use crate::side::{PerSide, Side};
 
@@ -71,7 +71,7 @@ fn place(
     let passing = |child: usize| routes.iter().filter_map(move |route| route[child].clone());
     if let Some(graph) = Graph::of(plan.as_ref()) {
         let unfiltered = first_wave(&graph.definition, &graph.planning);
-        let inlets = Inlets::of(&graph.definition, unfiltered)?;
+        let inlets = Inlets::of(&graph.definition)?;
         let inputs = plan.children().into_iter().enumerate().map(|(number, input)| {
             let own = inlets.on(number).into_iter().filter(|_| !unfiltered.has(number));
             place(Arc::clone(input), own.chain(passing(number)).collect(), None, options)

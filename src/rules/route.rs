@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNode;
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::expressions::{DynamicFilterPhysicalExpr, cast};
 use datafusion::physical_expr::utils::collect_columns;
@@ -19,7 +19,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
 
 use crate::graph::{JoinGraph, Role};
-use crate::join::{JoinDefinition, Plan, column, replace_columns};
+use crate::join::{JoinDefinition, Plan, column, has_expr, replace_columns};
 use crate::operators::{Graph, Join, NarrowExec};
 use crate::side::Side;
 
@@ -150,16 +150,6 @@ pub(super) fn names_are_unique(node: &Plan, filter: &PhysicalExprRef) -> bool {
     let schema = node.schema();
     let count = |name: &str| schema.fields().iter().filter(|field| field.name() == name).count();
     collect_columns(filter).iter().all(|column| count(column.name()) == 1)
-}
-
-/// Whether any expression of the node itself has a part for which `wanted` holds.
-pub(super) fn has_expr(node: &Plan, wanted: impl Fn(&PhysicalExprRef) -> bool) -> Result<bool> {
-    let mut found = false;
-    node.apply_expressions(&mut |expr| {
-        found |= expr.exists(|part| Ok(wanted(part)))?;
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    Ok(found)
 }
 
 /// Whether a leaf may be offered filters. One that computes a volatile column would compute it

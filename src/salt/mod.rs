@@ -9,6 +9,7 @@ mod layout;
 mod place;
 mod plan;
 mod profile;
+mod sampler;
 mod sketch;
 
 pub use exec::{ReplicateExec, SaltExec, SaltingExec};
@@ -16,4 +17,5 @@ pub(crate) use layout::{SaltLayout, Salting, is_copy};
 pub(crate) use plan::salted_join;
 pub use profile::KeyProfile;
 pub(crate) use profile::KnownKeys;
+pub(crate) use sampler::KeySampler;
 pub(crate) use sketch::{KeySketch, sample};

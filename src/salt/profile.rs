@@ -70,12 +70,16 @@ impl KeyProfile {
         })
     }
 
-    /// The same shares, for an input of another size.
-    #[cfg(feature = "distributed")]
-    pub(crate) fn scaled_to(mut self, size: Size) -> Self {
-        let factor = size.rows as f64 / self.size.rows.max(1) as f64;
+    /// The same shares, for an input of so many times the rows.
+    pub(super) fn scaled_by(mut self, factor: f64) -> Self {
         self.counts.iter_mut().for_each(|count| *count *= factor);
+        let size = self.size.scaled_to((self.size.rows as f64 * factor) as usize);
         Self { size, scale: self.scale * factor, ..self }
+    }
+
+    /// The same for rows that are as wide as those of `like`.
+    pub(crate) fn as_wide_as(self, like: Option<Size>) -> Self {
+        Self { size: like.map_or(self.size, |like| like.scaled_to(self.size.rows)), ..self }
     }
 
     /// The profile with its columns in the given order, and of the given types.

@@ -7,8 +7,8 @@ use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{Field, Schema};
 use datafusion::common::Result;
 use datafusion::execution::TaskContext;
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
-use futures::{StreamExt, TryStreamExt};
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use futures::TryStreamExt;
 
 use super::KeyProfile;
 use crate::join::value_type;
@@ -92,16 +92,9 @@ pub(super) fn as_batch(columns: Vec<ArrayRef>) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new(Arc::new(schema), columns)?)
 }
 
-/// Profiles a plan whose columns are a key, reading `at_once` partitions at a time.
-pub(crate) async fn sample(
-    plan: Arc<dyn ExecutionPlan>,
-    at_once: usize,
-    context: Arc<TaskContext>,
-) -> Result<KeyProfile> {
-    let partitions = futures::stream::iter(0..plan.output_partitioning().partition_count());
-    let mut batches = partitions
-        .map(|partition| plan.execute(partition, Arc::clone(&context)))
-        .try_flatten_unordered(at_once);
+/// Profiles all of a plan whose columns are a key.
+pub(crate) async fn sample(plan: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<KeyProfile> {
+    let mut batches = execute_stream(plan, context)?;
     let mut sketch = KeySketch::default();
     while let Some(batch) = batches.try_next().await? {
         sketch.add(batch.columns(), size_alone(&batch))?;

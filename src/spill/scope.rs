@@ -68,6 +68,13 @@ pub(crate) fn sort_context(context: &TaskContext, budget: &Arc<Budget>) -> Resul
     Ok(without_functions(context, config, runtime))
 }
 
+/// For a scan each of whose partitions must read its own files, and not the next of a shared queue.
+pub(crate) fn with_own_partitions(context: &TaskContext) -> Arc<TaskContext> {
+    let mut config = context.session_config().clone();
+    config.options_mut().execution.enable_file_stream_work_stealing = false;
+    without_functions(context, config, RuntimeEnv::clone(&context.runtime_env()))
+}
+
 /// Functions are looked up only while planning, and copying their lists takes time.
 fn without_functions(context: &TaskContext, config: SessionConfig, runtime: RuntimeEnv) -> Arc<TaskContext> {
     let (scalar, higher_order, aggregate, window) = Default::default();

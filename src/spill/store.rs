@@ -62,6 +62,11 @@ impl Store {
         if state.is_evicted { state.size_alone } else { state.size }
     }
 
+    pub fn batches(&self) -> usize {
+        let state = self.state.lock();
+        state.resident.len() + state.files.len()
+    }
+
     pub fn is_spilled(&self) -> bool {
         self.state.lock().is_evicted
     }

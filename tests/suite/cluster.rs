@@ -285,3 +285,12 @@ async fn unions_of_joins_and_scalar_subqueries_in_conditions_run() {
         run_checked(&ctx, &format!("{} AND f.v + d.k > (SELECT max(k) FROM tiny)", branch("dims"))).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn plain_explain_shows_the_stages() {
+    let cluster = Cluster::start(&[]).await;
+    assert_contains(
+        &run(&cluster.session("").await, &format!("EXPLAIN {JOIN}")).await.rows().concat(),
+        "Stage 1",
+    );
+}

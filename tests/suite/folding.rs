@@ -216,7 +216,11 @@ async fn an_argument_of_one_input_is_computed_before_folding() {
     let ctx = session(EDGES).await;
     for edges in [2, 3] {
         let ran = run_checked(&ctx, &paths(edges, "sum(e0.src * e0.dst), max(e1.dst - e1.src)")).await;
-        assert!(join_reports(&ran.plan).iter().all(|join| join.output_rows <= Some(10_000)), "{}", ran.text());
+        assert!(
+            join_reports(&ran.plan).iter().all(|join| join.output_rows <= Some(10_000)),
+            "{}",
+            ran.text()
+        );
     }
 }
 

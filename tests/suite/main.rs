@@ -13,6 +13,7 @@ mod hints;
 mod join_pool;
 #[cfg(all(feature = "cli", unix))]
 mod limits;
+mod many_cores;
 mod neighbours;
 mod not_in;
 #[cfg(feature = "cli")]

@@ -129,3 +129,27 @@ async fn explain_analyze_shows_the_salt() {
         .join("\n");
     assert_contains(&text, "salted_keys=1, hot_keys=[7 (90.0%)], copied_rows=3, balance=1.0");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_late_key_in_sorted_files_is_found_without_holding_them() {
+    let (ctx, folder) = (shuffling(4, TABLES).await, tempfile::tempdir().unwrap());
+    let file = folder.path().join("l.parquet").display().to_string();
+    let rows =
+        "SELECT least(i / 200, 1999) AS k, i * 7919 % 1000003 AS id FROM range(600000) t(i) ORDER BY i";
+    let script = format!(
+        "SET datafusion.execution.batch_size = 8192; COPY ({rows}) TO '{file}' OPTIONS ('format.max_row_group_size' '10000');
+         CREATE EXTERNAL TABLE l STORED AS PARQUET LOCATION '{file}'"
+    );
+    execute(&ctx, &script).await;
+    let ran = run_checked(&ctx, "SELECT count(*), sum(id) FROM l JOIN dims ON l.k = dims.k").await;
+    assert!(ran.join().salting.unwrap().hottest[0].key == "1999" && ran.join().balance().unwrap() < 1.25);
+    let mut join = &ran.plan;
+    while join.name() != "AdaptiveJoinExec" {
+        join = join.children()[0];
+    }
+    assert!(
+        join.metrics().unwrap().sum_by_name("peak_mem_used").unwrap().as_usize() < 1 << 20,
+        "{}",
+        ran.text()
+    );
+}

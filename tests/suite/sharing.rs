@@ -29,6 +29,8 @@ enum Job {
 #[derive(Clone, Copy, PartialEq)]
 enum Worker {
     Diligent,
+    /// Polls whether or not it was woken, as a real worker does now and then.
+    Impatient,
     /// Does at most one piece of work, and is never polled again, even if it was pending.
     Quitter,
     /// Fails the first piece of work that it gets.
@@ -66,6 +68,12 @@ impl Model {
             let claim = poll_fn(|cx| self.board.poll_claim(number, cx));
             let claimed = if kind == Worker::Quitter {
                 claim.now_or_never().unwrap_or(Ok(None))
+            } else if kind == Worker::Impatient {
+                let Some(claimed) = claim.now_or_never() else {
+                    shuttle::thread::yield_now();
+                    continue;
+                };
+                claimed
             } else {
                 shuttle::future::block_on(claim)
             };
@@ -124,7 +132,7 @@ fn all_work_is_done_once_and_rounds_keep_their_order() {
 
 #[test]
 fn workers_that_stop_polling_hold_nobody_up() {
-    check([Worker::Quitter, Worker::Diligent, Worker::Quitter]);
+    check([Worker::Quitter, Worker::Impatient, Worker::Quitter]);
 }
 
 #[test]

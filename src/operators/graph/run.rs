@@ -69,12 +69,8 @@ impl Graph {
 
     fn join(&self, Step { definition, folding, parts, .. }: Step, sizes: &[Estimate]) -> Join {
         let estimate = |side: Side| {
-            let schema = definition.inputs[side].schema();
-            let width: usize =
-                schema.fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(32)).sum();
-            let rows = parts[side].rows as usize;
-            let expected =
-                Estimate { size: Some(Size { rows, bytes: rows.saturating_mul(width) }), exact: false };
+            let size = Size::of(&definition.inputs[side].schema(), parts[side].rows as usize);
+            let expected = Estimate { size: Some(size), exact: false };
             parts[side].inputs.only().map_or(expected, |input| sizes[input])
         };
         let planning = Planning { estimates: PerSide::from_fn(estimate), ..Planning::clone(&self.planning) };
