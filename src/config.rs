@@ -78,7 +78,7 @@ pub struct SkewJoinConfig {
     pub adaptive_broadcast_threshold: Option<Threshold>,
     /// No broadcast, not even a hinted one, may be larger.
     pub max_broadcast_size: Option<usize>,
-    /// Fail a query whose broadcast takes longer to read and build.
+    /// Fail a query whose planned or hinted broadcast takes longer to read and build.
     pub broadcast_timeout: Option<Duration>,
     /// Whether to salt the hot keys of shuffle joins.
     pub skew_split: bool,
@@ -285,7 +285,7 @@ settings! {
     broadcast_threshold: "Plan a broadcast at or below this estimate; -1 never",
     adaptive_broadcast_threshold: "Switch to a broadcast at run time at or below this size; -1 never; auto: whatever the memory pool grants",
     max_broadcast_size: "No broadcast, not even a hinted one, may be larger",
-    broadcast_timeout: "Fail a query whose broadcast takes longer to read and build",
+    broadcast_timeout: "Fail a query whose planned or hinted broadcast takes longer to read and build",
     skew_split: "Whether to salt the hot keys of shuffle joins",
     skew_factor: "Salt a key only if its partition would be over this many times the median",
     skew_min_bytes: "Salt a key only if its partition would be over this size",

@@ -28,7 +28,7 @@ mod sql;
 #[cfg(feature = "proto")]
 pub use codec::SkewJoinCodec;
 pub use config::{MachineMemory, SkewJoinConfig, Threshold};
-pub use diagnose::{diagnose, join_reports};
+pub use diagnose::{Diagnosis, diagnose, join_reports};
 #[cfg(feature = "distributed")]
 pub use distributed::SkewJoinClusterExt;
 pub use hints::{JoinHint, broadcast, hint};
@@ -37,8 +37,8 @@ pub use operators::{
     NarrowExec, ShuffleJoinExec, SpillScopeExec,
 };
 pub use report::{
-    FoldReport, HotKey, InputReport, JoinReport, OrderReport, PartitionReport, SaltingReport, Strategy,
-    TaskReport,
+    FoldReport, HotKey, InputReport, JoinReport, OrderReport, PartitionReport, PruningReport, SaltingReport,
+    Strategy, TaskReport,
 };
 pub use rules::{
     ApplyJoinHints, FoldJoins, HideNullSafeKeys, IsolateGroupingSets, KeepFiltersAboveTotals, KeepJoinOrder,

@@ -5,8 +5,10 @@ use std::fmt;
 use datafusion::common::JoinType;
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr_common::physical_expr::fmt_sql;
+use datafusion::physical_plan::metrics::{MetricValue, MetricsSet};
 use serde::{Deserialize, Serialize};
 
+use crate::join::{Condition, Plan, leaves, table_names, table_rows};
 use crate::side::{PerSide, Side};
 use crate::size::Size;
 
@@ -64,6 +66,10 @@ pub struct InputReport {
     /// The tables that it reads from files, named after the file or its folder.
     #[serde(default)]
     pub tables: Vec<String>,
+    /// The rows of those tables, if their statistics tell.
+    pub table_rows: Option<usize>,
+    /// Set if it scanned Parquet files.
+    pub pruned: Option<PruningReport>,
     /// The size that the planner expected.
     pub estimate: Option<Size>,
     /// The size that the join read.
@@ -74,6 +80,40 @@ pub struct InputReport {
     pub null_share: Option<f64>,
     /// The share of rows that found no match.
     pub unmatched_share: Option<f64>,
+}
+
+impl InputReport {
+    /// Adds those that `plan` reads.
+    pub(crate) fn add_tables(&mut self, plan: &Plan) {
+        self.tables.extend(table_names(plan));
+        self.table_rows = table_rows(plan).map(|rows| rows + self.table_rows.unwrap_or(0));
+        for metric in leaves(plan).into_iter().filter_map(|leaf| leaf.metrics()).flatten() {
+            let MetricValue::PruningMetrics { name, pruning_metrics: counts } = metric.value() else {
+                continue;
+            };
+            let pruned = self.pruned.get_or_insert_default();
+            let (skipped, all) = match name.as_ref() {
+                "files_ranges_pruned_statistics" => (&mut pruned.files, &mut pruned.all_files),
+                "row_groups_pruned_statistics" => (&mut pruned.row_groups, &mut pruned.all_row_groups),
+                _ => continue,
+            };
+            (*skipped, *all) = (*skipped + counts.pruned(), *all + counts.pruned() + counts.matched());
+        }
+    }
+}
+
+/// What scans skipped without reading it. A large file counts once for each piece that it was cut into.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PruningReport {
+    /// The files skipped.
+    pub files: usize,
+    /// The files considered.
+    pub all_files: usize,
+    /// The row groups skipped, in the other files.
+    pub row_groups: usize,
+    /// The row groups of those files.
+    pub all_row_groups: usize,
 }
 
 /// How a shuffle treated hot keys.
@@ -150,6 +190,11 @@ pub struct JoinReport {
     pub join_type: String,
     /// The equalities, such as `id = user_id`.
     pub on: Vec<String>,
+    /// The rest of the condition.
+    pub filter: Option<String>,
+    /// The time that it worked, its build included, summed over partitions.
+    #[serde(default)]
+    pub compute_ms: f64,
     /// The strategy at plan time.
     pub planned: Strategy,
     /// The side that was planned to be broadcast.
@@ -187,19 +232,16 @@ pub struct JoinReport {
 }
 
 impl JoinReport {
-    pub(crate) fn new(
-        operator: &str,
-        join_type: JoinType,
-        on: &[(PhysicalExprRef, PhysicalExprRef)],
-        planned: Strategy,
-    ) -> Self {
+    pub(crate) fn new(operator: &str, join_type: JoinType, condition: &Condition, planned: Strategy) -> Self {
         let equality = |(left, right): &(PhysicalExprRef, PhysicalExprRef)| {
             format!("{} = {}", fmt_sql(left.as_ref()), fmt_sql(right.as_ref()))
         };
         Self {
             operator: operator.to_owned(),
             join_type: join_type.to_string(),
-            on: on.iter().map(equality).collect(),
+            on: condition.key_pairs().iter().map(equality).collect(),
+            filter: condition.filter.as_ref().map(|filter| fmt_sql(filter.expression().as_ref()).to_string()),
+            compute_ms: 0.0,
             planned,
             planned_build: None,
             strategy: None,
@@ -218,6 +260,14 @@ impl JoinReport {
             unfolded: None,
             order: None,
         }
+    }
+
+    /// Adds what any operator's metrics tell.
+    pub(crate) fn measure(&mut self, metrics: &MetricsSet) {
+        self.output_rows = metrics.output_rows();
+        self.spilled_bytes = metrics.spilled_bytes().unwrap_or(0);
+        self.spilled_rows = metrics.spilled_rows().unwrap_or(0);
+        self.compute_ms = metrics.elapsed_compute().unwrap_or(0) as f64 / 1e6;
     }
 
     /// The most input rows in one partition, or one task of a cluster, over the mean. 1 is even.
@@ -256,8 +306,11 @@ impl JoinReport {
             warnings.push(format!("the join multiplies its rows by {fan_out:.1}: keys repeat on both sides; is a key column missing?"));
         }
         let larger = if rows.left > rows.right { Side::Left } else { Side::Right };
-        if let Some(dropped) =
-            self.inputs[larger].unmatched_share.filter(|share| *share >= 0.25 && self.join_type == "Inner")
+        // Rows are meant to be dropped where the other side is filtered, or is itself a join.
+        let is_lookup = self.join_type == "Inner"
+            && self.filter.is_none()
+            && self.inputs[larger.other()].table_rows == Some(rows[larger.other()]);
+        if let Some(dropped) = self.inputs[larger].unmatched_share.filter(|share| *share >= 0.25 && is_lookup)
         {
             warnings.push(format!(
                 "the inner join drops {:.0}% of the {larger} side's rows; was an outer join meant?",

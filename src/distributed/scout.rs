@@ -165,7 +165,7 @@ impl Scan {
             sampled.rows.filter(|_| !self.estimate.exact).map(|rows| Message::Measured(like.scaled_to(rows)));
         let columns: Vec<String> = columns.into_iter().map(|column| column.name.clone()).collect();
         let keys = (!columns.is_empty())
-            .then(|| KnownKeys { columns, profile: sampled.profile.as_wide_as(Some(like)) });
+            .then(|| KnownKeys { columns, profile: sampled.profile.with_width_of(Some(like)) });
         Ok(size.into_iter().chain(keys.map(|keys| Message::Keys(Arc::new(keys)))).collect())
     }
 
@@ -216,7 +216,9 @@ async fn scout(
         if scan.estimate.exact && is_small(scan.estimate.size) {
             break;
         }
-        let wants_keys = config.skew_split && !scan.knows_its_keys();
+        let wants_keys = config.skew_split
+            && (config.adaptive || hinted(&|_, hint| matches!(hint, JoinHint::Skew { .. })))
+            && !scan.knows_its_keys();
         if !wants_keys && (scan.estimate.exact || !may_broadcast) {
             continue;
         }

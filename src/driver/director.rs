@@ -1,6 +1,7 @@
 //! The course of one join: observe, decide, and post the work.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use datafusion::common::{Result, exec_err};
@@ -58,6 +59,10 @@ pub(crate) struct Director {
     pub(super) filters: DynamicFilters,
     pub(super) spill_metrics: SpillMetrics,
     pub(super) build_time: Time,
+    /// The director's own part of `elapsed_compute`.
+    pub(super) compute_time: Time,
+    /// The longest that reading and building a broadcast may take.
+    pub timeout: Option<Duration>,
 }
 
 /// A strategy that is ready to emit rows.
@@ -78,6 +83,7 @@ impl Director {
     ) -> Self {
         let spill_metrics = SpillMetrics::new(&stats.metrics, 0);
         let build_time = MetricBuilder::new(&stats.metrics).subset_time("build_time", 0);
+        let compute_time = MetricBuilder::new(&stats.metrics).elapsed_compute(0);
         let (folding, weigher, partition) = (None, None, None);
         Self {
             spec,
@@ -91,6 +97,8 @@ impl Director {
             filters,
             spill_metrics,
             build_time,
+            compute_time,
+            timeout: None,
         }
     }
 
@@ -159,9 +167,7 @@ impl Director {
             match (director.prepare(&choice, streams).await?, planner) {
                 (Prepared::Broadcast(stage, probe), _) => {
                     // A partition of a shuffle must be read even so, or the shuffle buffers its rows.
-                    let needless = stage.prober.yields_nothing()
-                        && director.partition.is_none()
-                        && !director.planning.config.diagnostics;
+                    let needless = stage.prober.yields_nothing() && director.partition.is_none();
                     let streams = if needless { Vec::new() } else { probe.into_streams(director.workers()) };
                     director.probe(stage, streams, &mut rounds).await;
                 }
@@ -184,7 +190,7 @@ impl Director {
     pub(super) async fn prepare(&self, choice: &Choice, streams: Inputs) -> Result<Prepared> {
         self.filters.reset()?;
         let observing = self.observe(choice, self.inputs(streams));
-        let Some(limit) = self.planning.config.broadcast_timeout.filter(|_| self.partition.is_none()) else {
+        let Some(limit) = self.timeout.filter(|_| self.partition.is_none()) else {
             return observing.await;
         };
         tokio::time::timeout(limit, observing).await.unwrap_or_else(|_| {
@@ -229,7 +235,9 @@ impl Director {
                     memory.absorb(held);
                     let keys = self.filters.wanted_keys(&self.spec, side, &batches)?;
                     let stage = self.build(self.emit(), (side, batches), memory, None).await?;
-                    self.filters.publish(&self.spec, side.other(), &keys, Some(&stage.prober))?;
+                    self.filters
+                        .publish(&self.spec, side.other(), &keys, Some(&stage.prober), self.resources())
+                        .await?;
                     self.filters.complete();
                     return Ok(Prepared::Broadcast(stage, probe));
                 }
@@ -270,7 +278,7 @@ impl Director {
         mut memory: Lease,
         router: Option<Arc<Router>>,
     ) -> Result<Arc<Stage>> {
-        let _timer = self.build_time.timer();
+        let _timers = [self.build_time.timer(), self.compute_time.timer()];
         let wide = self.fold_build(build, &mut batches).await?;
         let (spec, tally) =
             (Arc::clone(wide.as_ref().map_or(&self.spec, |wide| &wide.spec)), Arc::clone(&self.stats.tally));

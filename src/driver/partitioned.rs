@@ -14,13 +14,10 @@ use crate::join::Emit;
 use crate::kernel::joined;
 use crate::side::{PerSide, Side};
 use crate::size::{Size, human_bytes};
-use crate::spill::{Batches, Router, Routes, Spilled, Store, size_alone};
+use crate::spill::{Batches, Router, Routes, Spilled, Staging, Store, size_alone};
 
 /// Batches of the probe side to look at for hot keys.
 const SAMPLE_BATCHES: usize = 8;
-
-/// The bytes to write to a bucket at a time, memory permitting.
-const WRITE_BYTES: usize = 96 << 10;
 
 const MEMORY_PER_BUCKET: usize = 32 << 10;
 
@@ -149,23 +146,21 @@ impl Director {
             probe_input.spill().await?;
         }
 
-        // One lot is being staged while each writer holds another, and a copy of it.
-        let lots = 1 + 2 * self.workers().min(datafusion::common::utils::get_available_parallelism());
         // Where next to nothing could stay in memory anyway, larger writes are the better use of it.
         let hopeless = expected / 16 > ceiling();
         if hopeless {
             build_input.spill().await?;
         }
         let share = if hopeless { ceiling() / 3 * 2 } else { ceiling() / 4 };
-        let mut stage_bytes = (fan_out * WRITE_BYTES).min(share / lots);
-        let mut staging = self.budget.lease();
-        while stage_bytes > 0 && !staging.try_grow(stage_bytes * lots) {
-            stage_bytes /= 2;
+        let (mut staging, mut staged) =
+            (Staging::within(share, fan_out, self.workers()), self.budget.lease());
+        while staging.bytes > 0 && !staged.try_grow(staging.bytes) {
+            staging = Staging::within(staging.bytes / 2, fan_out, self.workers());
         }
-        let room = move || ceiling().saturating_sub(stage_bytes * lots) / 16 * 15;
+        let room = move || ceiling().saturating_sub(staging.bytes) / 16 * 15;
 
         let stores = (0..routes.count()).map(|_| self.store(build)).collect();
-        let router = Arc::new(Router::new(Arc::clone(&routes), build, stores, stage_bytes));
+        let router = Arc::new(Router::new(Arc::clone(&routes), build, stores, staging));
         let (adding, room_now) = (Arc::clone(&router), room.clone());
         drain(build_input.into_streams(self.workers()), move |batch| {
             let (router, room) = (Arc::clone(&adding), room_now.clone());
@@ -199,7 +194,7 @@ impl Director {
             }
             probe_stores.push(probe_store);
         }
-        let router = Arc::new(Router::new(routes, probe, probe_stores, stage_bytes));
+        let router = Arc::new(Router::new(routes, probe, probe_stores, staging));
         let stage = self.build(self.emit(), (build, batches), memory, Some(Arc::clone(&router))).await?;
         self.probe(stage, probe_input.into_streams(self.workers()), rounds).await;
         router.flush()?;

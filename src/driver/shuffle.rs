@@ -73,7 +73,7 @@ impl Director {
             let seen = inputs[first].seen();
             if seen.ended && !seen.spilled {
                 let keys = self.filters.wanted_keys(&self.spec, first, &inputs[first].peek(usize::MAX))?;
-                self.filters.publish(&self.spec, first.other(), &keys, None)?;
+                self.filters.publish(&self.spec, first.other(), &keys, None, self.resources()).await?;
             }
         }
         self.filters.complete();
@@ -114,7 +114,7 @@ impl Director {
         let sampler = KeySampler::of(&join.inputs[side], join.condition.key_exprs(side), self.workers())?;
         let Some(sampler) = sampler.filter(|sampler| !sampler.reads_all()) else { return Ok(None) };
         let sampled = sampler.sample(&self.context).await.filter(|sampled| sampled.is_fine);
-        Ok(sampled.map(|sampled| sampled.profile.as_wide_as(self.planning.estimates[side].size)))
+        Ok(sampled.map(|sampled| sampled.profile.with_width_of(self.planning.estimates[side].size)))
     }
 
     /// Reads an input to its end or, without a disk, as far as memory allows. It goes to disk once it

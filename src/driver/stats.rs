@@ -1,6 +1,5 @@
 //! What a join records as it runs.
 
-use datafusion::physical_plan::metrics::{Count, MetricBuilder};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -8,7 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::UInt32Type;
 use datafusion::common::Result;
-use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricValue, MetricsSet};
+use datafusion::physical_plan::metrics::{
+    Count, ExecutionPlanMetricsSet, MetricBuilder, MetricValue, MetricsSet,
+};
 use parking_lot::Mutex;
 
 use crate::kernel::{JoinSpec, Tally};
@@ -16,7 +17,7 @@ use crate::report::Strategy;
 use crate::salt::{KeySketch, Salting, is_copy};
 use crate::side::{PerSide, Side};
 use crate::size::Size;
-use crate::spill::Meter;
+use crate::spill::{Footprint, Meter, Strings};
 
 /// The strategy that ran.
 #[derive(Debug, Clone)]
@@ -82,10 +83,11 @@ pub(crate) struct Tap {
 
 impl Tap {
     pub fn record(&mut self, stats: &Stats, batch: &RecordBatch) -> Result<()> {
-        self.meter.is_rough =
-            !self.is_diagnosed && self.input_rows.is_none() && stats.is_settled.load(Relaxed);
-        let ((size, _), intake) = (self.meter.measure(batch), &stats.inputs[self.side]);
-        if let Some(spec) = self.sketch.as_ref().filter(|_| !self.meter.is_rough) {
+        let is_rough = !self.is_diagnosed && self.input_rows.is_none() && stats.is_settled.load(Relaxed);
+        let size =
+            self.meter.add(&Footprint::of(batch, if is_rough { Strings::Rough } else { Strings::Exact }));
+        let intake = &stats.inputs[self.side];
+        if let Some(spec) = self.sketch.as_ref().filter(|_| !is_rough) {
             let keys = spec.keys.columns(self.side, batch)?;
             stats.sketches[self.side].lock().add(&keys, size)?;
         }

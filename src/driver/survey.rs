@@ -57,7 +57,7 @@ impl KeyTable {
     async fn build(
         spec: &Arc<JoinSpec>,
         batches: &[RecordBatch],
-        planning: &Planning,
+        resources: Resources,
         budget: &Arc<Budget>,
     ) -> Result<Option<Arc<Self>>> {
         let (rows, mut memory) = (batches.iter().map(RecordBatch::num_rows).sum(), budget.lease());
@@ -65,8 +65,6 @@ impl KeyTable {
         if peak > budget.ceiling() / 8 || !memory.try_grow(peak) {
             return Ok(None);
         }
-        let Planning { partitions: workers, batch_size, .. } = *planning;
-        let resources = Resources { workers, spare_bytes: budget.spare(), batch_size };
         let rows = (Side::Left, batches.to_vec());
         let prober =
             Prober::build(Arc::clone(spec), spec.join.emit(), rows, resources, Arc::default()).await?;
@@ -266,6 +264,8 @@ impl Survey {
         self.tables[source].clear();
         let (batches, rows) = (self.inputs[source].peek(usize::MAX), self.inputs[source].seen().size.rows);
         let wants_table = self.is_thinned(source, rows) || rows <= self.planning.batch_size;
+        let Planning { partitions: workers, batch_size, .. } = *self.planning;
+        let resources = Resources { workers, spare_bytes: self.budget.spare(), batch_size };
         let mut tables = HashMap::new();
         for link in &self.links {
             let Some(side) = Side::BOTH.into_iter().find(|side| link.ends[*side] == source) else { continue };
@@ -279,14 +279,13 @@ impl Survey {
             let spec = self.semi_join(link, side)?;
             let keys = (spec.keys.exprs.left.clone(), spec.join.condition.null_safety());
             if wants_table && !tables.contains_key(&keys) {
-                tables.insert(
-                    keys.clone(),
-                    KeyTable::build(&spec, &batches, &self.planning, &self.budget).await?,
-                );
+                tables.insert(keys.clone(), KeyTable::build(&spec, &batches, resources, &self.budget).await?);
             }
             let table = tables.get(&keys).cloned().flatten();
             let keys = filter.wanted_keys(&spec, Side::Left, &batches)?;
-            filter.publish(&spec, Side::Right, &keys, table.as_ref().map(|table| &table.prober))?;
+            filter
+                .publish(&spec, Side::Right, &keys, table.as_ref().map(|table| &table.prober), resources)
+                .await?;
             if let Some(table) = table {
                 let mut sieve =
                     Sieve::new(filter.iter().map(|filter| Arc::clone(filter) as _).collect(), None);

@@ -16,7 +16,7 @@ use datafusion::physical_plan::{StatisticsArgs, StatisticsContext};
 
 use super::in_table::InTable;
 use crate::join::value_type;
-use crate::kernel::{JoinSpec, Prober};
+use crate::kernel::{JoinSpec, Prober, Resources, morsels, parallel};
 use crate::side::{PerSide, Side};
 
 /// Beyond this many rows, finding the least and greatest string costs more than it tends to save.
@@ -76,12 +76,13 @@ impl DynamicFilters {
 
     /// Tells the scans of side `probe` about all keys of the other side, and about their table if
     /// there is one.
-    pub fn publish(
+    pub async fn publish(
         &self,
         spec: &JoinSpec,
         probe: Side,
         columns: &[Vec<ArrayRef>],
         table: Option<&Arc<Prober>>,
+        resources: Resources,
     ) -> Result<()> {
         let Some(filter) = &self.0[probe] else { return Ok(()) };
         let (keys, schema) = (&spec.keys.exprs[probe], &spec.inputs[probe]);
@@ -98,8 +99,8 @@ impl DynamicFilters {
             {
                 continue;
             }
-            let chunks = columns.iter().map(|columns| cast(&columns[position], data_type));
-            let chunks = chunks.collect::<Result<Vec<_>, _>>()?;
+            let chunks: Vec<ArrayRef> =
+                columns.iter().map(|columns| Arc::clone(&columns[position])).collect();
             // Such a key is its own code, so the build has found its range already.
             let is_code = keys.len() == 1 && data_type.is_signed_integer();
             let range = match table.and_then(|table| table.code_range()).filter(|_| is_code) {
@@ -107,7 +108,7 @@ impl DynamicFilters {
                     let [least, greatest] = codes.map(|code| ScalarValue::from(code).cast_to(data_type));
                     [least?, greatest?]
                 }
-                None => range(data_type, &chunks)?,
+                None => range(data_type, chunks.clone(), resources).await?,
             };
             let known =
                 key.downcast_ref::<Column>().and_then(|key| statistics.column_statistics.get(key.index()));
@@ -131,12 +132,25 @@ fn is_nan(value: &ScalarValue) -> bool {
     matches!(value.cast_to(&DataType::Float64), Ok(ScalarValue::Float64(Some(value))) if value.is_nan())
 }
 
-fn range(data_type: &DataType, chunks: &[ArrayRef]) -> Result<[ScalarValue; 2]> {
+/// The least and the greatest value, found on all workers.
+async fn range(
+    data_type: &DataType,
+    chunks: Vec<ArrayRef>,
+    resources: Resources,
+) -> Result<[ScalarValue; 2]> {
+    let (morsels, own_type) = (morsels(chunks, |chunk| chunk.len(), resources), data_type.clone());
+    let ranges = parallel(resources.workers, morsels, move |morsel| range_of(&own_type, &morsel)).await?;
+    let ends = ranges.into_iter().map(|range| ScalarValue::iter_to_array(range?));
+    range_of(data_type, &ends.collect::<Result<Vec<_>>>()?)
+}
+
+fn range_of(data_type: &DataType, chunks: &[ArrayRef]) -> Result<[ScalarValue; 2]> {
     let (mut least, mut greatest) =
         (MinAccumulator::try_new(data_type)?, MaxAccumulator::try_new(data_type)?);
     for chunk in chunks {
-        least.update_batch(std::slice::from_ref(chunk))?;
-        greatest.update_batch(std::slice::from_ref(chunk))?;
+        let values = [cast(chunk, data_type)?];
+        least.update_batch(&values)?;
+        greatest.update_batch(&values)?;
     }
     Ok([least.evaluate()?, greatest.evaluate()?])
 }
@@ -167,6 +181,7 @@ fn list(key: &PhysicalExprRef, schema: &Schema, chunks: &[ArrayRef]) -> Result<O
     let mut seen = HashSet::new();
     let mut values = Vec::new();
     for chunk in chunks {
+        let chunk = &cast(chunk, &key.data_type(schema)?)?;
         for row in (0..chunk.len()).filter(|row| chunk.is_valid(*row)) {
             let value = ScalarValue::try_from_array(chunk, row)?;
             if seen.insert(value.clone()) {

@@ -135,7 +135,8 @@ fn matching_share(samples: PerSide<&Sample>, counts: &PerSide<Rc<KeyCounts>>) ->
 
 fn passing_share(graph: &JoinGraph, test: &PhysicalExprRef, samples: &[Sample]) -> Result<f64> {
     let sources = graph.sources();
-    let mut columns: Vec<ArrayRef> = vec![Arc::new(NullArray::new(TRIALS)); sources.len()];
+    let unused: ArrayRef = Arc::new(NullArray::new(TRIALS));
+    let mut columns = vec![unused; sources.len()];
     let mut fewest = f64::MAX;
     for column in collect_columns(test) {
         let (input, at) = sources[column.index()];

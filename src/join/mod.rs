@@ -21,4 +21,4 @@ pub(crate) use emit::{Emit, Keep};
 pub(crate) use parts::{Bound, Parts};
 pub(crate) use safety::{can_fail, can_move, has_expr};
 pub(crate) use strategy::{Algorithm, Choice, Estimate, Hinted, Limit, PlannedStrategy, Planning};
-pub(crate) use tables::{table_names, table_rows};
+pub(crate) use tables::{leaves, table_names, table_rows};

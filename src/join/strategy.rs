@@ -152,6 +152,8 @@ pub(crate) struct Planning {
     pub config: Arc<SkewJoinConfig>,
     pub estimates: PerSide<Estimate>,
     pub hint: Option<Hinted>,
+    /// Whether a `SKEW` hint asks for salting, which `skewjoin.adaptive` otherwise decides.
+    pub has_skew_hint: bool,
     /// Output partitions, unless the strategy takes them from an input.
     pub partitions: usize,
     pub batch_size: usize,
@@ -163,6 +165,7 @@ impl Planning {
             config: Arc::new(SkewJoinConfig::of(options).clone()),
             estimates,
             hint: None,
+            has_skew_hint: false,
             partitions: options.execution.target_partitions,
             batch_size: options.execution.batch_size.get(),
         }

@@ -6,7 +6,7 @@ use datafusion::physical_plan::{StatisticsArgs, StatisticsContext};
 
 use super::columns::Plan;
 
-fn leaves(plan: &Plan) -> Vec<&Plan> {
+pub(crate) fn leaves(plan: &Plan) -> Vec<&Plan> {
     let children = plan.children();
     if children.is_empty() { vec![plan] } else { children.into_iter().flat_map(leaves).collect() }
 }

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanBufferBuilder, GenericByteViewArray, MAX_INLINE_VIEW_LEN,
-    PrimitiveArray, downcast_primitive_array, new_empty_array, new_null_array,
+    Array, ArrayRef, AsArray, BooleanBufferBuilder, GenericByteArray, GenericByteViewArray,
+    MAX_INLINE_VIEW_LEN, PrimitiveArray, downcast_primitive_array, new_empty_array, new_null_array,
 };
-use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::buffer::{NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::compute::{concat, interleave};
-use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, ByteViewType, DataType};
+use arrow::datatypes::{
+    ArrowNativeType, ArrowPrimitiveType, BinaryType, ByteArrayType, ByteViewType, DataType, Utf8Type,
+};
 use datafusion::common::Result;
 use datafusion::common::runtime::SpawnedTask;
 use futures::future::{BoxFuture, FutureExt};
@@ -60,6 +62,13 @@ impl Column {
         let bytes: usize = chunks.iter().map(Array::get_buffer_memory_size).sum();
         // A union has no validity of its own, so its NULLs must come from a further chunk.
         if bytes <= MAX_CONCAT_BYTES && !matches!(data_type, DataType::Union(..)) {
+            match data_type {
+                DataType::Utf8 => return assemble_bytes::<Utf8Type>(chunks, how).await.map(Column::Whole),
+                DataType::Binary => {
+                    return assemble_bytes::<BinaryType>(chunks, how).await.map(Column::Whole);
+                }
+                _ => {}
+            }
             let (chunks, order) = (chunks.clone(), how.order.clone());
             let copy = move || {
                 let whole = concat(&chunks.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()?;
@@ -162,6 +171,50 @@ fn assemble_views<'a, T: ByteViewType>(
         Arc::new(unsafe { GenericByteViewArray::<T>::new_unchecked(views, buffers, nulls) }) as _
     };
     arrange(views, renumber, how).map(|views| views.map(finish)).boxed()
+}
+
+/// Assembles strings of at most [`MAX_CONCAT_BYTES`] in all.
+async fn assemble_bytes<T: ByteArrayType<Offset = i32>>(
+    chunks: Vec<ArrayRef>,
+    how: &Arrangement,
+) -> Result<ArrayRef> {
+    let (whole, resources) = (concat_bytes::<T>(chunks, how.resources).await?, how.resources);
+    let Some(order) = how.order.clone() else { return Ok(whole) };
+    let rows = resources.morsel_rows(order.len());
+    let starts = (0..order.len().max(1)).step_by(rows).collect();
+    let in_order =
+        move |start: usize| gather(&whole, &Pick::Rows(&order[start..order.len().min(start + rows)]));
+    let pieces = parallel(resources.workers, starts, in_order).await?;
+    concat_bytes::<T>(pieces.into_iter().collect::<Result<_>>()?, resources).await
+}
+
+async fn concat_bytes<T: ByteArrayType<Offset = i32>>(
+    chunks: Vec<ArrayRef>,
+    resources: Resources,
+) -> Result<ArrayRef> {
+    if let [only] = &chunks[..] {
+        return Ok(Arc::clone(only));
+    }
+    let how = Arrangement { order: None, resources };
+    let nulls = arrange_nulls(&chunks, &how);
+    let (mut ends, mut bytes, mut length) = (vec![(ScalarBuffer::from(vec![0]), 0)], Vec::new(), 0);
+    for chunk in &chunks {
+        let (chunk, rows) = (chunk.as_bytes::<T>(), chunk.len());
+        let (first, last) = (chunk.offsets()[0], chunk.offsets()[rows]);
+        ends.push((chunk.offsets().inner().slice(1, rows), length - first));
+        bytes.push((
+            ScalarBuffer::<u8>::new(chunk.values().clone(), first as usize, (last - first) as usize),
+            (),
+        ));
+        length += last - first;
+    }
+    drop(chunks);
+    let offsets = arrange(ends, |ends, shift| ends.iter_mut().for_each(|end| *end += shift), &how).await?;
+    let bytes = arrange(bytes, |_, ()| {}, &how).await?.into_inner();
+    // SAFETY: each string was valid, and its offsets have moved as far as its bytes.
+    Ok(Arc::new(unsafe {
+        GenericByteArray::<T>::new_unchecked(OffsetBuffer::new_unchecked(offsets), bytes, nulls)
+    }))
 }
 
 /// Some values, and what adjusting them takes.

@@ -32,7 +32,7 @@ pub(crate) use gather::{batch_of, pick_rows, take_rows};
 pub(crate) use groups::{Groups, merge_groups};
 pub(crate) use keys::KeyEncoder;
 pub(crate) use ones::{is_ones, ones};
-pub(crate) use parallel::joined;
+pub(crate) use parallel::{joined, morsels, parallel};
 pub(crate) use probe::{Leftover, Prober};
 pub(crate) use sample::sample_places;
 pub(crate) use spec::{JoinSpec, Tally};

@@ -10,7 +10,7 @@ use super::Resources;
 
 /// Maps `items` on up to `workers` tasks, keeping their order. The tasks yield between items, so
 /// dropping the future stops the work promptly.
-pub(super) async fn parallel<I, O>(
+pub(crate) async fn parallel<I, O>(
     workers: usize,
     items: Vec<I>,
     work: impl Fn(I) -> O + Send + Sync + 'static,
@@ -51,7 +51,7 @@ pub(crate) async fn joined<T: 'static>(task: SpawnedTask<T>) -> Result<T> {
 }
 
 /// Groups consecutive items into units of work.
-pub(super) fn morsels<I>(items: Vec<I>, rows: impl Fn(&I) -> usize, resources: Resources) -> Vec<Vec<I>> {
+pub(crate) fn morsels<I>(items: Vec<I>, rows: impl Fn(&I) -> usize, resources: Resources) -> Vec<Vec<I>> {
     let morsel_rows = resources.morsel_rows(items.iter().map(&rows).sum());
     let mut morsels: Vec<Vec<I>> = Vec::new();
     let mut room = 0usize;

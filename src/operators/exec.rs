@@ -117,7 +117,7 @@ impl<K: Kind> JoinExec<K> {
 
     /// What the join was planned as and, once it has run, what it did.
     pub fn report(&self) -> JoinReport {
-        self.join.report()
+        self.join.report_with_tables()
     }
 
     fn redefined(&self, change: impl FnOnce(&mut JoinDefinition)) -> Join {
@@ -137,7 +137,7 @@ impl<K: Kind> EmbeddedProjection for JoinExec<K> {
 
 impl<K: Kind> DisplayAs for JoinExec<K> {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        super::display::fmt(&self.join, &self.report(), format, f)
+        super::display::fmt(&self.join, &self.join.report(), format, f)
     }
 }
 

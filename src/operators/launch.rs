@@ -68,8 +68,10 @@ pub(super) fn start(join: &Join, schema: SchemaRef, context: &Arc<TaskContext>) 
     let peak = MetricBuilder::new(&join.stats.metrics).global_gauge("peak_mem_used");
     let budget = Budget::open(join.name(), &own_context, peak);
     let (planning, stats) = (Arc::clone(&join.planning), Arc::clone(&join.stats));
-    let director = Director::new(spec, planning, own_context, budget, stats, join.filters.clone())
+    let mut director = Director::new(spec, planning, own_context, budget, stats, join.filters.clone())
         .folding(join.folding.clone());
+    let is_broadcast = matches!(join.strategy, PlannedStrategy::Broadcast(_) | PlannedStrategy::Lanes(_));
+    director.timeout = join.planning.config.broadcast_timeout.filter(|_| is_broadcast);
     let sharing = match join.strategy {
         PlannedStrategy::Lanes(choice) => {
             return Ok(for_sort(director.lanes(choice, inputs), join.feeds_sort, context));

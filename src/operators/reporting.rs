@@ -7,7 +7,7 @@ use datafusion::physical_plan::metrics::MetricsSet;
 use super::join::Join;
 use crate::driver::{INPUT_ROWS, Stats};
 use crate::fold::Folds;
-use crate::join::{PlannedStrategy, table_names};
+use crate::join::PlannedStrategy;
 use crate::report::{InputReport, JoinReport, PartitionReport, Strategy};
 use crate::side::{PerSide, Side};
 use crate::size::Size;
@@ -32,13 +32,11 @@ impl Join {
         };
         let planned = if condition.keys.is_empty() { Strategy::NestedLoop } else { planned };
         let pinned = matches!(self.strategy, PlannedStrategy::Copartitioned(_));
-        let mut report =
-            JoinReport::new(self.name(), self.definition.join_type, &condition.key_pairs(), planned);
+        let mut report = JoinReport::new(self.name(), self.definition.join_type, condition, planned);
         report.planned_build = planned_build;
         report.salting = self.salting.clone().map(|salting| salting.report);
         for side in Side::BOTH {
             report.inputs[side].estimate = planning.estimates[side].size;
-            report.inputs[side].tables = table_names(&self.definition.inputs[side]);
         }
         let facts = self.stats.facts.lock();
         let Some(outcome) = facts.outcome.clone() else { return report };
@@ -88,18 +86,27 @@ impl Join {
         report.pairs_tested = worker.tally.pairs_tested.load(Relaxed);
         report.searched = worker.tally.searched.load(Relaxed);
         let metrics = self.stats.metrics();
-        report.output_rows = metrics.output_rows();
+        report.measure(&metrics);
         report.folded = Folds::report(&metrics);
-        report.spilled_bytes = metrics.spilled_bytes().unwrap_or(0);
-        report.spilled_rows = metrics.spilled_rows().unwrap_or(0);
         let taken = worker.metrics.clone_inner();
         let partition = |partition| PartitionReport {
             input_rows: rows(&taken, INPUT_ROWS, partition),
             output_rows: rows(&metrics, "output_rows", partition),
         };
         report.partitions = (0..self.partitions()).map(partition).collect();
+        // Matches were counted among folded rows.
+        Side::BOTH
+            .iter()
+            .for_each(|side| _ = report.inputs[*side].unmatched_share.take_if(|_| report.folded.is_some()));
         let explodes = report.fan_out().is_some_and(|fan_out| fan_out >= 2.0);
         report.unfolded = (explodes && report.folded.is_none()).then(|| self.why_unfolded().to_owned());
+        report
+    }
+
+    /// The report, and what the plans beneath tell of their tables.
+    pub fn report_with_tables(&self) -> JoinReport {
+        let mut report = self.report();
+        Side::BOTH.into_iter().for_each(|side| report.inputs[side].add_tables(&self.definition.inputs[side]));
         report
     }
 

@@ -152,6 +152,8 @@ fn plan_join(plan: Plan, found: PerSide<Vec<Found>>, session: &Session, notes: &
         resolve(&mut wishes, candidate.as_ref().map_or(Side::Left, |candidate| candidate.choice.first));
     wishes.iter().for_each(|wish| notes.add(&wish.text, wish.ignored.as_deref()));
     let Some(mut candidate) = candidate else { return Ok(plan) };
+    candidate.planning.has_skew_hint =
+        wishes.iter().any(|wish| matches!(wish.hint, JoinHint::Skew { .. }) && wish.ignored.is_none());
     candidate.planning.hint = match &resolved.strategy {
         Some((.., text)) => Some(Hinted::Fixed(text.clone())),
         None => (resolved.no_broadcast.left || resolved.no_broadcast.right).then_some(Hinted::NoBroadcast),

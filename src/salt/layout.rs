@@ -88,7 +88,7 @@ impl Salting {
 
     /// The same for a join that would have to hold its inputs back to find the keys.
     pub fn ruled_out_while_running(planning: &Planning) -> Option<Self> {
-        let is_fixed = !planning.config.adaptive && planning.hint.is_none();
+        let is_fixed = !planning.config.adaptive && !planning.has_skew_hint;
         Self::ruled_out(&planning.config, planning.partitions)
             .or_else(|| is_fixed.then(|| Self::none("skewjoin.adaptive is off")))
     }

@@ -78,7 +78,7 @@ impl KeyProfile {
     }
 
     /// The same for rows that are as wide as those of `like`.
-    pub(crate) fn as_wide_as(self, like: Option<Size>) -> Self {
+    pub(crate) fn with_width_of(self, like: Option<Size>) -> Self {
         Self { size: like.map_or(self.size, |like| like.scaled_to(self.size.rows)), ..self }
     }
 

@@ -28,8 +28,8 @@ use crate::spill::{size_alone, with_own_partitions};
 /// A table with no more rows is read whole. So is one of no more bytes, if its rows aren't known.
 const WHOLE_ROWS: usize = 1 << 19;
 const WHOLE_BYTES: u64 = 32 << 20;
-/// The rows to read of all stretches together.
-const SAMPLE_ROWS: usize = 1 << 16;
+/// The rows to read of each stretch.
+const STRETCH_ROWS: usize = 512;
 
 /// The keys of an input that is a table with filters and projections on it. A copy of the scan reads just
 /// the columns that they need, at the start of equal stretches of its files. So a sorted or clustered
@@ -89,7 +89,7 @@ impl KeySampler {
             .with_file_groups(groups.unwrap_or(files.file_groups.clone()))
             .with_output_ordering(Vec::new())
             .with_output_partitioning(None)
-            .with_batch_size(Some(SAMPLE_ROWS / stretches));
+            .with_batch_size(Some(STRETCH_ROWS));
         let scan = DataSourceExec::from_data_source(files.build());
         Ok(Some(Self { scan, table_rows, stretches: Some(stretches), partitions }))
     }
@@ -122,8 +122,9 @@ impl KeySampler {
         let reached = reads.iter().filter(|rows| **rows > 0).count();
         let scale = self.table_rows.map(|rows| rows as f64 / reads.iter().sum::<usize>().max(1) as f64);
         let rows = scale.map(|scale| ((profile.rows() + 1) as f64 * scale) as usize).filter(|_| reached >= 8);
-        let is_fine =
-            rows.is_some() && reached >= (2 * self.partitions).min(256) && profile.rows() >= SAMPLE_ROWS / 64;
+        let is_fine = rows.is_some()
+            && reached >= (2 * self.partitions).min(256)
+            && profile.rows() >= reached * STRETCH_ROWS / 8;
         Some(Sampled { profile: profile.scaled_by(scale.unwrap_or(1.0).max(1.0)), rows, is_fine })
     }
 }

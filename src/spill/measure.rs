@@ -1,11 +1,11 @@
 //! The bytes that rows really take, and copies that take no more.
 
-use std::ops::{Add, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, GenericByteViewArray, OffsetSizeTrait, RecordBatch, downcast_run_array,
-    make_array,
+    Array, ArrayRef, AsArray, GenericByteViewArray, GenericListViewArray, OffsetSizeTrait, RecordBatch,
+    downcast_run_array, make_array,
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{ByteViewType, DataType};
@@ -18,114 +18,113 @@ use crate::size::Size;
 
 /// The size of a batch once it is copied or spilled, and so shares nothing with any other.
 pub(crate) fn size_alone(batch: &RecordBatch) -> Size {
-    Meter::default().measure(batch).1
+    Footprint::of(batch, Strings::Exact).alone()
 }
 
-/// Measures a series of batches. They may share dictionaries and the buffers behind string views,
-/// which are counted only until all of their bytes have been.
-#[derive(Debug, Default)]
-pub(crate) struct Meter {
-    /// By address and length.
-    uncounted: HashMap<(usize, usize), usize>,
-    /// Whether strings are judged by the first rows of a batch: measuring takes a pass over them.
-    pub is_rough: bool,
+/// How the strings of a batch are measured.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Strings {
+    /// By a pass over them.
+    Exact,
+    /// By the first rows.
+    Rough,
 }
 
-#[derive(Default, Clone, Copy)]
-struct Bytes {
-    beside_others: usize,
-    alone: usize,
-}
+/// A dictionary, or a buffer behind string views, by address and length.
+type Shared = (usize, usize);
 
-impl Add for Bytes {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { beside_others: self.beside_others + other.beside_others, alone: self.alone + other.alone }
-    }
-}
-
-fn own(bytes: usize) -> Bytes {
-    Bytes { beside_others: bytes, alone: bytes }
+/// The bytes of one batch. Taking it needs no lock, and adding it to a [`Meter`] is quick.
+pub(crate) struct Footprint {
+    strings: Strings,
+    rows: usize,
+    own: usize,
+    /// Of weights that are all 1, which take no memory until they are copied.
+    unstored: usize,
+    /// The bytes in use of buffers that other batches may share.
+    claims: Vec<(usize, Vec<Shared>)>,
 }
 
 fn span<O: OffsetSizeTrait>(offsets: &OffsetBuffer<O>) -> Range<usize> {
     offsets[0].as_usize()..offsets[offsets.len() - 1].as_usize()
 }
 
-impl Meter {
-    /// What the batch adds to those before it, and its size alone.
-    pub fn measure(&mut self, batch: &RecordBatch) -> (Size, Size) {
-        let (bytes, rows) = (self.all(batch.columns()), batch.num_rows());
-        (Size { rows, bytes: bytes.beside_others }, Size { rows, bytes: bytes.alone })
+impl Footprint {
+    pub fn of(batch: &RecordBatch, strings: Strings) -> Self {
+        Self::of_arrays(batch.columns(), batch.num_rows(), strings)
     }
 
-    fn all(&mut self, arrays: &[ArrayRef]) -> Bytes {
-        arrays.iter().fold(Bytes::default(), |total, array| total + self.array(array))
+    fn of_arrays(arrays: &[ArrayRef], rows: usize, strings: Strings) -> Self {
+        let mut footprint = Self { strings, rows, own: 0, unstored: 0, claims: Vec::new() };
+        arrays.iter().for_each(|array| footprint.add(array));
+        footprint
     }
 
-    fn array(&mut self, array: &dyn Array) -> Bytes {
+    pub fn alone(&self) -> Size {
+        let claimed: usize = self.claims.iter().map(|(used, _)| used).sum();
+        Size { rows: self.rows, bytes: self.own + self.unstored + claimed }
+    }
+
+    fn add(&mut self, array: &dyn Array) {
         use DataType::*;
         let rows = array.len();
-        let mut part =
-            |values: &dyn Array, part: Range<usize>| self.array(&values.slice(part.start, part.len()));
         match array.data_type() {
-            Int64 if is_ones(array) => Bytes { beside_others: 0, alone: rows * 8 },
-            Utf8View => self.views(array.as_string_view()),
-            BinaryView => self.views(array.as_binary_view()),
-            List(_) => {
-                own(rows * 4) + part(array.as_list::<i32>().values(), span(array.as_list::<i32>().offsets()))
-            }
-            LargeList(_) => {
-                own(rows * 8) + part(array.as_list::<i64>().values(), span(array.as_list::<i64>().offsets()))
-            }
-            Map(..) => own(rows * 4) + part(array.as_map().entries(), span(array.as_map().offsets())),
-            ListView(_) => {
-                let list = array.as_list_view::<i32>();
-                own(rows * 8)
-                    + self.drawn_from(list.values(), list.sizes().iter().map(|size| *size as usize).sum())
-            }
-            LargeListView(_) => {
-                let list = array.as_list_view::<i64>();
-                own(rows * 16)
-                    + self.drawn_from(list.values(), list.sizes().iter().map(|size| *size as usize).sum())
-            }
-            FixedSizeList(..) => self.array(array.as_fixed_size_list().values()),
-            Struct(_) => self.all(array.as_struct().columns()),
+            Int64 if is_ones(array) => self.unstored += rows * 8,
+            Utf8View => self.add_views(array.as_string_view()),
+            BinaryView => self.add_views(array.as_binary_view()),
+            List(_) => self.add_list(array.as_list::<i32>().values(), array.as_list::<i32>().offsets()),
+            LargeList(_) => self.add_list(array.as_list::<i64>().values(), array.as_list::<i64>().offsets()),
+            Map(..) => self.add_list(array.as_map().entries(), array.as_map().offsets()),
+            ListView(_) => self.add_list_view(array.as_list_view::<i32>()),
+            LargeListView(_) => self.add_list_view(array.as_list_view::<i64>()),
+            FixedSizeList(..) => self.add(array.as_fixed_size_list().values()),
+            Struct(_) => array.as_struct().columns().iter().for_each(|column| self.add(column)),
             Dictionary(..) => {
-                let dictionary = array.as_any_dictionary();
-                self.array(dictionary.keys()) + self.drawn_from(dictionary.values(), rows)
+                self.add(array.as_any_dictionary().keys());
+                self.add_drawn(array.as_any_dictionary().values(), rows);
             }
             RunEndEncoded(..) => downcast_run_array!(
-                array => self.array(&array.values_slice()) + own(array.values_slice().len() * 4),
-                _ => Bytes::default(),
+                array => {
+                    self.add(&array.values_slice());
+                    self.own += array.values_slice().len() * 4;
+                },
+                _ => {},
             ),
-            other => own(match other.primitive_width() {
-                Some(width) => rows * width,
-                None => array.to_data().get_slice_memory_size().unwrap_or(array.get_buffer_memory_size()),
-            }),
+            other => {
+                self.own += match other.primitive_width() {
+                    Some(width) => rows * width,
+                    None => array.to_data().get_slice_memory_size().unwrap_or(array.get_buffer_memory_size()),
+                }
+            }
         }
     }
 
-    fn views<T: ByteViewType>(&mut self, array: &GenericByteViewArray<T>) -> Bytes {
-        let buffers = array.data_buffers();
+    fn add_list<O: OffsetSizeTrait>(&mut self, values: &dyn Array, offsets: &OffsetBuffer<O>) {
+        self.own += (offsets.len() - 1) * size_of::<O>();
+        self.add(&values.slice(span(offsets).start, span(offsets).len()));
+    }
+
+    fn add_list_view<O: OffsetSizeTrait>(&mut self, list: &GenericListViewArray<O>) {
+        self.own += list.len() * 2 * size_of::<O>();
+        self.add_drawn(list.values(), list.sizes().iter().map(|size| size.as_usize()).sum());
+    }
+
+    fn add_views<T: ByteViewType>(&mut self, array: &GenericByteViewArray<T>) {
         const SAMPLE: usize = 256;
+        self.own += array.len() * 16;
         let used = match array.len() {
-            _ if buffers.is_empty() => 0,
-            rows if self.is_rough && rows > SAMPLE => {
+            _ if array.data_buffers().is_empty() => return,
+            rows if self.strings == Strings::Rough && rows > SAMPLE => {
                 array.slice(0, SAMPLE).total_buffer_bytes_used() * rows / SAMPLE
             }
             _ => array.total_buffer_bytes_used(),
         };
-        let counted = buffers.iter().fold(0, |counted, buffer| {
-            counted + self.count((buffer.as_ptr().addr(), buffer.len()), used - counted)
-        });
-        own(array.len() * 16) + Bytes { beside_others: counted, alone: used }
+        let buffers = array.data_buffers().iter().map(|buffer| (buffer.as_ptr().addr(), buffer.len()));
+        self.claims.push((used, buffers.collect()));
     }
 
     /// So many of some values that other batches may draw from as well, each taken to be of the mean size.
-    fn drawn_from(&mut self, values: &ArrayRef, drawn: usize) -> Bytes {
-        let all = Meter::default().array(values).alone;
+    fn add_drawn(&mut self, values: &ArrayRef, drawn: usize) {
+        let all = Self::of_arrays(std::slice::from_ref(values), values.len(), Strings::Exact).alone().bytes;
         let used = if drawn < values.len() {
             (all as f64 * drawn as f64 / values.len() as f64) as usize
         } else {
@@ -136,19 +135,33 @@ impl Meter {
             .buffers()
             .first()
             .map_or(Arc::as_ptr(values).addr(), |first| first.as_ptr().addr());
-        Bytes { beside_others: self.count((address, all), used), alone: used }
+        self.claims.push((used, vec![(address, all)]));
     }
+}
 
-    /// Counts up to `used` bytes of something shared, and returns how many weren't counted before.
-    fn count(&mut self, shared @ (_, len): (usize, usize), used: usize) -> usize {
+/// Adds up a series of batches. What they share is counted only until all of its bytes have been.
+#[derive(Debug, Default)]
+pub(crate) struct Meter {
+    uncounted: HashMap<Shared, usize>,
+}
+
+impl Meter {
+    /// What a batch adds to those before it.
+    pub fn add(&mut self, batch: &Footprint) -> Size {
         const MAX_REMEMBERED: usize = 1 << 14;
         if self.uncounted.len() > MAX_REMEMBERED {
             self.uncounted.clear();
         }
-        let uncounted = self.uncounted.entry(shared).or_insert(len);
-        let counted = used.min(*uncounted);
-        *uncounted -= counted;
-        counted
+        let mut bytes = batch.own;
+        for (used, buffers) in &batch.claims {
+            let mut left = *used;
+            for shared @ (_, len) in buffers {
+                let uncounted = self.uncounted.entry(*shared).or_insert(*len);
+                let counted = left.min(*uncounted);
+                (*uncounted, left, bytes) = (*uncounted - counted, left - counted, bytes + counted);
+            }
+        }
+        Size { rows: batch.rows, bytes }
     }
 }
 

@@ -10,7 +10,7 @@ mod sort_pool;
 mod store;
 
 pub(crate) use budget::{Budget, Lease};
-pub(crate) use measure::{Meter, detached, own_buffers, size_alone};
-pub(crate) use router::{Router, Routes};
+pub(crate) use measure::{Footprint, Meter, Strings, detached, own_buffers, size_alone};
+pub(crate) use router::{Router, Routes, Staging};
 pub(crate) use scope::{join_context, query_context, sort_context, with_own_partitions};
 pub(crate) use store::{Batches, Spilled, Store};

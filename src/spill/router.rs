@@ -76,12 +76,54 @@ fn slot(hash: u64) -> usize {
     (hash >> 48) as usize
 }
 
-/// Rows waiting to be written, so that each bucket gets them in batches of a useful size.
+/// How much waits on its way to the buckets, so that each gets batches of a useful size.
+///
+/// Rows are first gathered into a lot, which one worker sorts by bucket. With many workers a lot must be
+/// small, so each bucket then gathers its pieces once more.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Staging {
+    lot_bytes: usize,
+    piece_bytes: usize,
+    /// All that may be waiting at once.
+    pub bytes: usize,
+}
+
+impl Staging {
+    /// Within about `bytes`.
+    pub fn within(bytes: usize, buckets: usize, workers: usize) -> Self {
+        /// The bytes to write to a bucket at a time, memory permitting.
+        const WRITE_BYTES: usize = 96 << 10;
+        // One lot is being gathered while each worker holds another, and a copy of it.
+        let lots = 1 + 2 * workers;
+        let piece_bytes = (WRITE_BYTES / 2).min(bytes / 11 / buckets);
+        let lot_bytes = (buckets * WRITE_BYTES).min((bytes - buckets * piece_bytes) / lots);
+        Self { lot_bytes, piece_bytes, bytes: lots * lot_bytes + buckets * piece_bytes }
+    }
+}
+
+/// Rows that wait, with their buckets unless all have the same.
 #[derive(Default)]
 struct Staged {
     batches: Vec<RecordBatch>,
     buckets: Vec<u8>,
     bytes: usize,
+}
+
+impl Staged {
+    /// Adds rows, and takes all out once they have `enough` bytes.
+    fn add(staged: &Mutex<Self>, batch: RecordBatch, buckets: &[u8], enough: usize) -> Option<Self> {
+        let bytes = size_alone(&batch).bytes + buckets.len();
+        let mut staged = staged.lock();
+        staged.batches.push(batch);
+        staged.buckets.extend(buckets);
+        staged.bytes += bytes;
+        (staged.bytes >= enough).then(|| std::mem::take(&mut *staged))
+    }
+
+    fn into_batch(self) -> Result<Option<(RecordBatch, Vec<u8>)>> {
+        let Some(first) = self.batches.first() else { return Ok(None) };
+        Ok(Some((concat_batches(first.schema_ref(), &self.batches)?, self.buckets)))
+    }
 }
 
 /// The buckets of one side. Any thread can add rows, and none keeps any to itself.
@@ -91,15 +133,18 @@ pub(crate) struct Router {
     stores: Vec<Store>,
     /// For the probe side: the buckets whose build rows are in memory. The last is for NULL keys.
     resident: [bool; 256],
-    staged: Mutex<Staged>,
-    stage_bytes: usize,
+    lot: Mutex<Staged>,
+    /// For each bucket.
+    pieces: Vec<Mutex<Staged>>,
+    staging: Staging,
 }
 
 impl Router {
-    pub fn new(routes: Arc<Routes>, side: Side, stores: Vec<Store>, stage_bytes: usize) -> Self {
+    pub fn new(routes: Arc<Routes>, side: Side, stores: Vec<Store>, staging: Staging) -> Self {
         let resident =
             std::array::from_fn(|bucket| stores.get(bucket).is_none_or(|store| !store.is_spilled()));
-        Self { routes, side, stores, resident, staged: Mutex::default(), stage_bytes }
+        let pieces = stores.iter().map(|_| Mutex::default()).collect();
+        Self { routes, side, stores, resident, lot: Mutex::default(), pieces, staging }
     }
 
     /// Adds build rows, and spills buckets until building those that remain takes at most `room`.
@@ -129,40 +174,39 @@ impl Router {
         Ok(kept)
     }
 
-    /// Returns whether that led to a write.
+    /// Returns whether that completed a lot.
     fn stage(&self, batch: RecordBatch, buckets: Vec<u8>) -> Result<bool> {
-        let bytes = size_alone(&batch).bytes + buckets.len();
-        let mut staged = self.staged.lock();
-        staged.batches.push(batch);
-        staged.buckets.extend(buckets);
-        staged.bytes += bytes;
-        if staged.bytes < self.stage_bytes {
-            return Ok(false);
-        }
-        let full = std::mem::take(&mut *staged);
-        drop(staged);
-        self.write(full).map(|()| true)
+        let lot = Staged::add(&self.lot, batch, &buckets, self.staging.lot_bytes);
+        lot.map_or(Ok(false), |lot| self.sort(lot).map(|()| true))
     }
 
-    fn write(&self, staged: Staged) -> Result<()> {
-        let Some(first) = staged.batches.first() else { return Ok(()) };
-        let batch = concat_batches(&first.schema(), &staged.batches)?;
-        drop(staged.batches);
-        let expected = staged.buckets.len() / (self.stores.len() - 1) * 9 / 8;
+    fn sort(&self, lot: Staged) -> Result<()> {
+        let Some((batch, buckets)) = lot.into_batch()? else { return Ok(()) };
+        let expected = buckets.len() / (self.stores.len() - 1) * 9 / 8;
         let mut rows: Vec<Vec<u32>> = self.stores.iter().map(|_| Vec::with_capacity(expected)).collect();
-        staged.buckets.iter().zip(0..).for_each(|(bucket, row)| rows[*bucket as usize].push(row));
-        for (store, rows) in self.stores.iter().zip(rows).filter(|(_, rows)| !rows.is_empty()) {
-            if !store.push(take_rows(&batch, &rows)?)? {
-                store.evict();
-            }
+        buckets.iter().zip(0..).for_each(|(bucket, row)| rows[*bucket as usize].push(row));
+        for (bucket, rows) in rows.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
+            let piece = take_rows(&batch, &rows)?;
+            Staged::add(&self.pieces[bucket], piece, &[], self.staging.piece_bytes)
+                .map_or(Ok(()), |pieces| self.store(bucket, pieces))?;
         }
         Ok(())
     }
 
-    /// Writes what is staged.
+    fn store(&self, bucket: usize, pieces: Staged) -> Result<()> {
+        if let Some((batch, _)) = pieces.into_batch()?
+            && !self.stores[bucket].push(batch)?
+        {
+            self.stores[bucket].evict();
+        }
+        Ok(())
+    }
+
+    /// Gives the buckets all that waits.
     pub fn flush(&self) -> Result<()> {
-        let staged = std::mem::take(&mut *self.staged.lock());
-        self.write(staged)
+        let take = |staged: &Mutex<Staged>| std::mem::take(&mut *staged.lock());
+        self.sort(take(&self.lot))?;
+        self.pieces.iter().enumerate().try_for_each(|(bucket, pieces)| self.store(bucket, take(pieces)))
     }
 
     /// The size of the buckets that are in memory.

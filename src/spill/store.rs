@@ -16,7 +16,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::budget::{Budget, Lease};
-use super::measure::{Meter, compact};
+use super::measure::{Footprint, Meter, Strings, compact};
 use crate::size::Size;
 
 pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
@@ -82,8 +82,9 @@ impl Store {
         if batch.num_rows() == 0 {
             return Ok(true);
         }
+        let footprint = Footprint::of(&batch, Strings::Exact);
         let mut state = self.state.lock();
-        let (size, alone) = state.meter.measure(&batch);
+        let (size, alone) = (state.meter.add(&footprint), footprint.alone());
         state.size += size;
         state.size_alone += alone;
         if state.is_evicted {

@@ -28,7 +28,15 @@ impl Parsed {
     pub fn marker(&self) -> Result<Marker> {
         match &self.hint {
             Some(hint) => Marker::hint(hint.clone(), self.text.clone()),
-            None => Ok(self.ignored("there is no such hint")),
+            None => Ok(self.ignored(
+                match self.text.split('(').next().unwrap_or_default().to_ascii_uppercase().as_str() {
+                    "REPARTITION" | "REPARTITION_BY_RANGE" | "COALESCE" | "REBALANCE" => {
+                        "it is skipped, since spark.sql.shuffle.partitions alone sets the partitions here"
+                    }
+                    "RANGE_JOIN" => "it is skipped, since ranges are searched without it",
+                    _ => "there is no such hint",
+                },
+            )),
         }
     }
 

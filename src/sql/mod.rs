@@ -4,6 +4,7 @@ mod attach;
 mod hint_parser;
 mod row_in;
 mod settings;
+mod spark_forms;
 mod syntax;
 mod table_hints;
 mod using;
@@ -39,6 +40,7 @@ pub(crate) async fn sql_with_hints(ctx: &SessionContext, sql: &str) -> Result<Da
         return command.run(ctx).await;
     }
     let mut statement = state.sql_to_statement(sql, name)?;
+    rewrite(&mut statement, &mut spark_forms::SparkForms)?;
     if config.enabled {
         // The planners that these add serve this statement alone: `state` is a copy.
         rewrite(&mut statement, &mut row_in::RowIn)?;

@@ -6,7 +6,7 @@ use arrow::array::{RecordBatch, StringArray};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::{Result, config_datafusion_err, config_err};
 use datafusion::dataframe::DataFrame;
-use datafusion::logical_expr::{LogicalPlan, SetVariable, Statement};
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, ResetVariable, SetVariable, Statement};
 use datafusion::prelude::SessionContext;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
@@ -16,7 +16,10 @@ use crate::config::SkewJoinConfig;
 /// Spark's setting means the opposite of this one.
 const OPPOSITE: &str = "datafusion.optimizer.prefer_hash_join";
 
-const SPARK_NAMES: [(&str, &str); 9] = [
+const SPARK_NAMES: [(&str, &str); 12] = [
+    ("spark.sql.shuffle.partitions", "datafusion.execution.target_partitions"),
+    ("spark.sql.session.timeZone", "datafusion.execution.time_zone"),
+    ("spark.sql.cbo.joinReorder.enabled", "datafusion.optimizer.join_reordering"),
     ("spark.sql.autoBroadcastJoinThreshold", "skewjoin.broadcast_threshold"),
     ("spark.sql.adaptive.autoBroadcastJoinThreshold", "skewjoin.adaptive_broadcast_threshold"),
     ("spark.sql.adaptive.enabled", "skewjoin.adaptive"),
@@ -32,6 +35,8 @@ enum Action {
     Set(String),
     Show,
     Reset,
+    /// For a setting of Spark's that has no counterpart.
+    Skip,
 }
 
 /// A statement about one `spark.` or `skewjoin.` key.
@@ -66,6 +71,9 @@ impl Command {
         let lower = name.to_ascii_lowercase();
         let key = match SPARK_NAMES.iter().find(|(spark, _)| spark.eq_ignore_ascii_case(&name)) {
             Some((_, key)) => (*key).to_owned(),
+            None if lower.starts_with("spark.") && (verb.keyword == Keyword::RESET || !value.is_empty()) => {
+                return Ok(Some(Self { name, key: lower, action: Action::Skip }));
+            }
             None if lower.starts_with("spark.") => {
                 return config_err!(
                     "unknown setting {name}: expected one of {}",
@@ -87,6 +95,14 @@ impl Command {
     pub async fn run(self, ctx: &SessionContext) -> Result<DataFrame> {
         let value = match &self.action {
             Action::Set(value) => self.translate(value)?,
+            Action::Skip => {
+                log::warn!("the setting {} is skipped: it has no counterpart here", self.name);
+                return Ok(DataFrame::new(ctx.state(), LogicalPlanBuilder::empty(false).build()?));
+            }
+            Action::Reset if self.key.starts_with("datafusion.") => {
+                let reset = Statement::ResetVariable(ResetVariable { variable: self.key });
+                return ctx.execute_logical_plan(LogicalPlan::Statement(reset)).await;
+            }
             Action::Reset => {
                 let mut defaults = ConfigOptions::new();
                 defaults.extensions.insert(SkewJoinConfig::default());
@@ -111,7 +127,11 @@ impl Command {
     }
 
     fn value_in(&self, options: &ConfigOptions) -> Option<String> {
-        options.entries().into_iter().find(|entry| entry.key == self.key)?.value
+        options
+            .entries()
+            .into_iter()
+            .find(|entry| entry.key == self.key)
+            .map(|entry| entry.value.unwrap_or_default())
     }
 
     /// From Spark's value to ours, or back.

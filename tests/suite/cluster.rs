@@ -294,3 +294,10 @@ async fn plain_explain_shows_the_stages() {
         "Stage 1",
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn with_the_extension_off_workers_run_stock_joins() {
+    let cluster = Cluster::start(&[]).await;
+    let join = check(&cluster.session("SET skewjoin.enabled = false").await, JOIN).await;
+    assert_eq!((join.operator.as_str(), join.tasks.len()), ("HashJoinExec", 3));
+}

@@ -1,5 +1,7 @@
 //! Plans survive datafusion-proto.
 
+use arrow::datatypes::DataType;
+use datafusion::logical_expr::{ColumnarValue, Volatility, create_udf};
 use datafusion::physical_plan::collect;
 use datafusion_proto::bytes::{
     physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
@@ -59,4 +61,23 @@ async fn a_graph_survives_a_round_trip() {
         run(&ctx, sql).await.rows()
     );
     assert!(join_reports(&plan).iter().all(|join| join.order.is_some() && join.strategy.is_some()));
+}
+
+#[tokio::test]
+async fn a_users_function_in_a_condition_survives_a_round_trip() {
+    let ctx = session(TABLES).await;
+    let first = std::sync::Arc::new(|arguments: &[ColumnarValue]| Ok(arguments[0].clone()));
+    ctx.register_udf(create_udf(
+        "first",
+        vec![DataType::Int64; 2],
+        DataType::Int64,
+        Volatility::Immutable,
+        first,
+    ));
+    let sql = "SELECT count(*) FROM facts f JOIN dims d ON f.k = d.k AND first(v, d.k) = 0";
+    let bytes = physical_plan_to_bytes_with_extension_codec(plan(&ctx, sql).await, &SkewJoinCodec).unwrap();
+    let plan =
+        physical_plan_from_bytes_with_extension_codec(&bytes, &ctx.task_ctx(), &SkewJoinCodec).unwrap();
+    assert_eq!(render(&collect(plan.clone(), ctx.task_ctx()).await.unwrap()), ["200"]);
+    assert_contains(join_reports(&plan)[0].filter.as_ref().unwrap(), "first(");
 }

@@ -30,6 +30,10 @@ mod settings;
 mod sharing;
 #[cfg(feature = "cli")]
 mod shell;
+#[cfg(feature = "cli")]
+mod shell_data;
+#[cfg(feature = "cli")]
+mod shell_reports;
 mod slt;
 mod source;
 mod spilling;

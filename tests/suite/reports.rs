@@ -38,13 +38,14 @@ async fn a_report_tells_what_the_join_met_and_survives_serialisation() {
 
 #[tokio::test]
 async fn likely_mistakes_are_pointed_out() {
-    let ctx = session(TABLES).await;
+    let ctx = session(&format!("{TABLES}; SET skewjoin.fold = false")).await;
     let warning = async |rest: &str| report(&ctx, rest).await.warnings().concat();
     assert_contains(
         &warning("FROM dims a JOIN dims b ON a.k % 100 = b.k % 100").await,
         "multiplies its rows by 20.0",
     );
     assert_contains(&warning("FROM dims a JOIN tiny b ON a.k = b.k").await, "drops 100% of the");
+    assert_eq!(warning("FROM facts a JOIN dims b ON a.k = b.k WHERE name LIKE '%5'").await, "");
     let cross = report(&ctx, "FROM facts a, (SELECT k FROM dims LIMIT 500) b").await;
     assert_eq!(cross.strategy, Some(Strategy::NestedLoop));
     assert_contains(&cross.warnings().concat(), "a large cross join");

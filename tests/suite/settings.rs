@@ -51,6 +51,8 @@ async fn sparks_names_are_other_names_for_the_same_values() {
         ("adaptive.skewJoin.enabled", "FALSE", "skewjoin.skew_split", "false"),
         ("adaptive.skewJoin.skewedPartitionFactor", "2.5", "skewjoin.skew_factor", "2.5"),
         ("adaptive.skewJoin.skewedPartitionThresholdInBytes", "256MB", "skewjoin.skew_min_bytes", "256MB"),
+        ("shuffle.partitions", "200", "datafusion.execution.target_partitions", "200"),
+        ("session.timeZone", "America/New_York", "datafusion.execution.time_zone", "America/New_York"),
         ("broadcastTimeout", "300", "skewjoin.broadcast_timeout", "5m"),
         ("broadcastTimeout", "-1", "skewjoin.broadcast_timeout", "off"),
         ("broadcastTimeout", "5min", "skewjoin.broadcast_timeout", "5m"),
@@ -118,8 +120,26 @@ async fn a_bad_value_or_key_shows_the_accepted_forms() {
         ("spark.sql.broadcastTimeout = soon", "'5min'"),
         ("spark.sql.join.preferSortMergeJoin = 3", "true or false"),
         ("skewjoin.treshold = 1", "expected one of skewjoin.enabled, "),
-        ("spark.sql.shuffle.partitions = 200", "expected one of spark.sql.autoBroadcastJoinThreshold, "),
     ] {
         assert_contains(&error(&ctx, &format!("SET {setting}")).await, forms);
+    }
+}
+
+#[tokio::test]
+async fn with_adaptive_off_only_a_skew_hint_salts() {
+    let ctx = session(&format!("{TABLES}; SET spark.sql.adaptive.enabled = false")).await;
+    for (hint, salted) in [("MERGE(dims)", 0), ("SKEW('facts')", 1)] {
+        let join = run_checked(&ctx, &JOIN.replace("SELECT", &format!("SELECT /*+ {hint} */"))).await.join();
+        assert_eq!(join.salting.unwrap().salted_keys, salted);
+    }
+}
+
+#[tokio::test]
+async fn sparks_bare_semi_and_anti_joins_and_temporary_views_work() {
+    let ctx = session(&format!("{TABLES}; CREATE OR REPLACE TEMP VIEW few AS SELECT k FROM tiny")).await;
+    for (from, rows) in
+        [("dims SEMI JOIN few USING (k)", "10"), ("(dims d ANTI JOIN few f ON d.k = f.k)", "1990")]
+    {
+        assert_eq!(run(&ctx, &format!("SELECT count(*) FROM {from}")).await.rows(), [rows]);
     }
 }

@@ -52,11 +52,11 @@ pub fn shell(folder: &Path, args: &[&str]) -> Outcome {
     Outcome::of(skewjoin().current_dir(folder).args(args), "")
 }
 
-fn csv(folder: &Path, args: &[&str]) -> Outcome {
+pub fn csv(folder: &Path, args: &[&str]) -> Outcome {
     shell(folder, &[&["--quiet", "--format", "csv"], args].concat())
 }
 
-fn on_flights(args: &[&str]) -> Outcome {
+pub fn on_flights(args: &[&str]) -> Outcome {
     shell(Path::new(FLIGHTS), &[args, &["--data", "."]].concat())
 }
 
@@ -241,18 +241,24 @@ fn explain_prints_the_report() {
 
 #[test]
 fn skew_suggests_a_hint_that_works() {
-    let out = on_flights(&["skew", "flights", "origin", "--partitions", "8"]).success();
-    for part in ["336776 rows", "'EWR'  ████", "NULL keys: 0.0%", "On 8 partitions"] {
+    let out = on_flights(&["skew", "flights", "carrier", "--partitions", "4"]).success();
+    for part in [
+        "336776 rows",
+        "'UA'  ████",
+        "NULL keys: 0.0%",
+        "On 4 partitions",
+        "No hint is needed on one machine",
+    ] {
         assert_contains(&out, part);
     }
     let hint = out.split_once("Hint: ").unwrap().1.trim();
-    assert_eq!(hint, "/*+ SKEW('flights', 'origin', ('EWR', 'JFK', 'LGA')) */");
+    assert_eq!(hint, "/*+ SKEW('flights', 'carrier', ('UA', 'B6', 'EV', 'DL')) */");
     let sql = format!(
-        "SET datafusion.execution.target_partitions = 4; SELECT {hint} count(*) FROM flights JOIN airports ON origin = faa"
+        "SET datafusion.execution.target_partitions = 4; SELECT {hint} count(*) FROM flights JOIN airlines USING (carrier)"
     );
     assert_eq!(
         on_flights(&["explain", "--format", "json", "-c", &sql]).json()[0]["joins"][0]["salting"]["salted_keys"],
-        3
+        4
     );
     assert_contains(&on_flights(&["skew", "flights", "nope"]).failure(), "nope");
 }
@@ -275,9 +281,41 @@ fn compare_writes_files_once_and_both_engines_see_them() {
         CREATE TABLE m (k BIGINT); SELECT count(*) FROM t; INSERT INTO t VALUES (2); INSERT INTO m VALUES (2);
         SELECT count(*) FROM t JOIN m ON t.k = m.k";
     let outcomes = shell(folder.path(), &["compare", "--format", "json", "-c", script]).json();
-    assert!(outcomes.len() == 2 && outcomes.iter().all(|outcome| outcome["same_rows"] == true));
+    assert!(outcomes.len() == 3 && outcomes.iter().all(|outcome| outcome["same_rows"] == true));
     assert_contains(
         &csv(folder.path(), &["--data", ".", "-c", "SELECT count(*) AS n FROM t"]).success(),
         "n\n2\n",
     );
+}
+
+#[test]
+fn a_spark_script_runs_on_and_says_what_it_skipped() {
+    let script =
+        "SET spark.sql.shuffle.partitions=3; SET spark.master=local[*]; RESET spark.sql.session.timeZone;
+        SELECT /*+ REPARTITION(3, value), RANGE_JOIN(t, 10) */ count(*) AS n FROM range(4) t";
+    let outcome = csv(Path::new(FLIGHTS), &["-c", script]);
+    for skipped in
+        ["spark.master is skipped", "REPARTITION(3, value) is ignored: it is skipped", "ranges are searched"]
+    {
+        assert_contains(&outcome.err, skipped);
+    }
+    assert_eq!(outcome.success(), "n\n4\n");
+}
+
+#[test]
+fn piped_commands_work_and_a_failing_rc_file_is_passed_over() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("rc"), "SELECT nope;").unwrap();
+    let mut command = skewjoin();
+    command.current_dir(folder.path()).args(["-q", "--format", "csv", "--data", FLIGHTS, "--rc", "rc"]);
+    let outcome = Outcome::of(&mut command, "SELECT 'a\n\\q' AS x;\n\\d\n\\q\nSELECT 'too late';");
+    assert_contains(&outcome.err, "nope");
+    let out = outcome.success();
+    assert!(out.contains("a\n\\q") && out.contains("airlines") && !out.contains("too late"), "{out}");
+}
+
+#[test]
+fn standard_input_is_not_both_the_script_and_a_table() {
+    let script = "CREATE EXTERNAL TABLE t STORED AS CSV LOCATION '/dev/stdin'; SELECT * FROM t;";
+    assert_contains(&Outcome::of(&mut skewjoin(), script).failure(), "stdin");
 }

@@ -138,3 +138,22 @@ async fn a_sort_is_not_charged_for_the_strings_of_the_table_beneath_it() {
     let text = run(&ctx, sql).await.ordered().concat();
     assert_contains(text.lines().find(|line| line.contains("SortExec")).unwrap(), "spill_count=0,");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writes_are_as_large_for_128_workers_as_for_2() {
+    let rows_a_write = async |workers: usize| {
+        let script = format!("SET datafusion.execution.target_partitions = {workers}");
+        let ctx = session_on(limited(GreedyMemoryPool::new(4 << 20)), &script).await;
+        for table in ["l", "r"] {
+            Source::keyed(300_000, workers, |i| i).register(&ctx, table);
+        }
+        let mut node = run_checked(&ctx, JOIN).await.plan;
+        while node.children().len() == 1 {
+            node = node.children()[0].clone();
+        }
+        let metrics = node.metrics().unwrap();
+        metrics.spilled_rows().unwrap() / metrics.spill_count().unwrap()
+    };
+    let (few, many) = (rows_a_write(2).await, rows_a_write(128).await);
+    assert!(many * 3 > few, "{many} rows a write, against {few}");
+}

@@ -27,7 +27,7 @@ pub enum Command {
     Compare(Compare),
     /// Run queries, and report what each of their joins did
     Explain(Explain),
-    /// Show the heaviest keys of a table, and a hint for them
+    /// Show the heaviest keys of a table, or of its join with another
     Skew(Skew),
     /// Serve as a worker of a cluster. Anyone who can connect can read this machine's files
     #[cfg(feature = "distributed")]
@@ -42,9 +42,10 @@ pub enum Command {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Session")]
 pub struct Session {
-    /// Register each Parquet file or folder in this directory or URL as a table
-    #[arg(long, global = true, value_name = "DIR")]
-    pub data: Option<String>,
+    /// Register this Parquet, CSV or JSON file as a table, or each file and folder in this directory or
+    /// URL. Can be repeated
+    #[arg(long, global = true, value_name = "PATH")]
+    pub data: Vec<String>,
     /// The working directory
     #[arg(short = 'p', long, global = true)]
     pub data_path: Option<PathBuf>,
@@ -142,6 +143,9 @@ pub struct Skew {
     /// The columns of the key
     #[arg(required = true)]
     pub columns: Vec<String>,
+    /// Predict the size of a join with this table, on these of its columns or those of the same names
+    #[arg(long, num_args = 1.., value_names = ["TABLE", "COLUMNS"])]
+    pub join: Vec<String>,
     /// The partitions to reckon with
     #[arg(short = 'n', long, default_value = "16", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     pub partitions: u32,
@@ -152,6 +156,14 @@ pub struct Skew {
 
 fn size(text: &str) -> Result<usize, String> {
     datafusion_skewjoin::parse_bytes(text).ok_or("expected a size such as 512m, 10g or 1048576".to_owned())
+}
+
+impl Input {
+    pub fn reads_stdin(&self) -> bool {
+        self.file
+            .iter()
+            .any(|file| file.to_str().is_some_and(datafusion_cli::object_storage::is_stdin_location))
+    }
 }
 
 impl Shell {

@@ -7,8 +7,6 @@ use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use datafusion::common::{Result, exec_err};
-use datafusion::datasource::{MemTable, source_as_provider};
-use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::collect;
 use datafusion_skewjoin::{SkewJoinContext, join_reports};
 use futures::FutureExt;
@@ -16,7 +14,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::args::{Compare, Format, Session};
-use crate::engine::{Engine, Flavor};
+use crate::engine::{Engine, Flavor, writes_files};
 use crate::same_rows::same_rows;
 use crate::script::{self, Statement};
 
@@ -45,7 +43,7 @@ pub async fn run(session: &Session, args: Compare) -> Result<ExitCode> {
     let engines =
         [Engine::open(session, Flavor::Stock).await?, Engine::open(session, Flavor::SkewJoin).await?];
     let statements = script::statements(&args.input, &engines[1])?;
-    let names = || statements.iter().filter(|statement| statement.is_query()).map(|query| &query.name);
+    let names = || statements.iter().filter(|statement| statement.query.is_some()).map(|query| &query.name);
     let Some(width) = names().map(|name| name.chars().count().max(5)).max() else {
         return exec_err!("there is no query to compare: give some with -f or -c");
     };
@@ -61,18 +59,19 @@ pub async fn run(session: &Session, args: Compare) -> Result<ExitCode> {
     }
     let mut outcomes = Vec::new();
     for statement in &statements {
+        if let Some(query) = &statement.query {
+            progress.set_message(statement.name.clone());
+            let outcome = compare(&engines, &statement.name, query, args.runs.get(), &progress).await;
+            print(if args.format == Format::Json {
+                serde_json::json!(outcome).to_string()
+            } else {
+                outcome.line(width)
+            })?;
+            outcomes.push(outcome);
+        }
         if !statement.is_query() {
             set_up(&engines, statement).await.map_err(|error| statement.locate(error))?;
-            continue;
         }
-        progress.set_message(statement.name.clone());
-        let outcome = compare(&engines, statement, args.runs.get(), &progress).await;
-        print(if args.format == Format::Json {
-            serde_json::json!(outcome).to_string()
-        } else {
-            outcome.line(width)
-        })?;
-        outcomes.push(outcome);
     }
     progress.finish_and_clear();
     let ratios: Vec<f64> = outcomes.iter().filter_map(Outcome::ratio).collect();
@@ -103,26 +102,21 @@ async fn set_up([stock, ours]: &[Engine; 2], statement: &Statement) -> Result<()
     Ok(())
 }
 
-fn writes_files(plan: &LogicalPlan) -> bool {
-    match plan {
-        LogicalPlan::Copy(_) => true,
-        LogicalPlan::Dml(change) => {
-            !source_as_provider(&change.target).is_ok_and(|table| table.is::<MemTable>())
-        }
-        LogicalPlan::Analyze(analyze) => writes_files(&analyze.input),
-        _ => false,
-    }
-}
-
 /// The engines take turns, so that both meet the same noise.
-async fn compare(engines: &[Engine; 2], query: &Statement, runs: usize, progress: &ProgressBar) -> Outcome {
+async fn compare(
+    engines: &[Engine; 2],
+    name: &str,
+    query: &str,
+    runs: usize,
+    progress: &ProgressBar,
+) -> Outcome {
     let mut best: [Result<Option<Timed>, String>; 2] = [Ok(None), Ok(None)];
     for _ in 0..runs {
         for (engine, best) in engines.iter().zip(&mut best) {
             if let Ok(so_far) = best {
                 let faster =
                     |run: Timed| so_far.take().filter(|so_far| so_far.millis < run.millis).or(Some(run));
-                *best = attempt(time(engine, &query.sql)).await.map(faster);
+                *best = attempt(time(engine, query)).await.map(faster);
             }
             progress.inc(1);
         }
@@ -132,14 +126,14 @@ async fn compare(engines: &[Engine; 2], query: &Statement, runs: usize, progress
         Err(error) => (None, Some(error)),
     });
     let same = match (&stock, &ours) {
-        (Some(stock), Some(ours)) => Some(
-            attempt(same_rows(&engines[0].ctx, &query.sql, &stock.rows, &ours.rows)).await.unwrap_or(false),
-        ),
+        (Some(stock), Some(ours)) => {
+            Some(attempt(same_rows(&engines[0].ctx, query, &stock.rows, &ours.rows)).await.unwrap_or(false))
+        }
         _ => None,
     };
     let millis = |timed: &Timed| (timed.millis * 1000.0).round() / 1000.0;
     Outcome {
-        query: query.name.clone(),
+        query: name.to_owned(),
         stock_ms: stock.as_ref().map(millis),
         skewjoin_ms: ours.as_ref().map(millis),
         same_rows: same,

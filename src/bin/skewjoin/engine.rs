@@ -8,6 +8,7 @@ use datafusion::common::config::{ConfigNonZeroUsize, ConfigOptions};
 use datafusion::common::format::ExplainFormat;
 use datafusion::common::{Result, plan_datafusion_err};
 use datafusion::dataframe::DataFrame;
+use datafusion::datasource::{MemTable, source_as_provider};
 use datafusion::execution::memory_pool::{FairSpillPool, GreedyMemoryPool, MemoryPool, TrackConsumersPool};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
@@ -21,6 +22,7 @@ use datafusion_cli::exec::exec_from_commands;
 use datafusion_cli::functions::{
     ListFilesCacheFunc, MetadataCacheFunc, ParquetMetadataFunc, StatisticsCacheFunc,
 };
+use datafusion_cli::object_storage::StdinCarriesCommands;
 use datafusion_cli::object_storage::instrumented::InstrumentedObjectStoreRegistry;
 use datafusion_cli::pool_type::PoolType;
 use datafusion_cli::print_format::PrintFormat;
@@ -78,7 +80,7 @@ impl Engine {
         ctx.register_udtf("list_files_cache", Arc::new(ListFilesCacheFunc::new(caches())));
         let engine = Self { ctx, flavor, stores };
         engine.stay_stock();
-        if let Some(location) = &args.data {
+        for location in &args.data {
             crate::data::register(&engine, location).await?;
         }
         Ok(engine)
@@ -91,6 +93,11 @@ impl Engine {
         {
             config.enabled = false;
         }
+    }
+
+    /// Makes it an error to read a table from standard input, which carries the statements.
+    pub fn reserve_stdin(&self) {
+        self.ctx.state_ref().write().config_mut().set_extension(Arc::new(StdinCarriesCommands));
     }
 
     pub fn dialect(&self) -> Result<Box<dyn Dialect>> {
@@ -146,6 +153,17 @@ impl Engine {
             url.as_str().replace('\'', "''")
         );
         exec_from_commands(&PlanOnly(&self.ctx), vec![sql], &self.silent()).await
+    }
+}
+
+pub fn writes_files(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Copy(_) => true,
+        LogicalPlan::Dml(change) => {
+            !source_as_provider(&change.target).is_ok_and(|table| table.is::<MemTable>())
+        }
+        LogicalPlan::Analyze(analyze) => writes_files(&analyze.input),
+        _ => false,
     }
 }
 

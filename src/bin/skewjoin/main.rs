@@ -64,12 +64,17 @@ async fn shell(engine: Engine, shell: Shell) -> Result<ExitCode> {
         println!("skewjoin v{} on DataFusion v{}", env!("CARGO_PKG_VERSION"), datafusion::DATAFUSION_VERSION);
     }
     let interactive = shell.is_interactive();
-    let mut input = shell.input;
-    if interactive {
-        let default =
-            std::env::home_dir().map(|home| home.join(".datafusionrc")).filter(|file| file.exists());
-        input.file = shell.rc.unwrap_or(default.into_iter().collect());
+    if !interactive {
+        return print::all(&engine, script::statements(&shell.input, &engine)?, &print)
+            .await
+            .map(|()| ExitCode::SUCCESS);
     }
-    print::all(&engine, script::statements(&input, &engine)?, &print).await?;
-    if interactive { repl::run(&engine, &mut print).await } else { Ok(ExitCode::SUCCESS) }
+    engine.reserve_stdin();
+    let default = std::env::home_dir().map(|home| home.join(".datafusionrc")).filter(|file| file.exists());
+    for file in shell.rc.unwrap_or(default.into_iter().collect()) {
+        if let Err(error) = repl::include(&engine, file, &print).await {
+            eprintln!("Error: {}", error.strip_backtrace());
+        }
+    }
+    repl::run(&engine, &mut print).await
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
@@ -67,10 +68,7 @@ impl Validator for Prompt {
 /// Reads statements until the end of input. If that is a pipe, it is a script like any other.
 pub async fn run(engine: &Engine, print: &mut PrintOptions) -> Result<ExitCode> {
     if !std::io::stdin().is_terminal() {
-        let text = script::decode(std::io::stdin(), "standard input")?;
-        let statements = script::split(&text, engine.dialect()?.as_ref())?;
-        crate::print::all(engine, statements, print).await?;
-        return Ok(ExitCode::SUCCESS);
+        return piped(engine, &script::decode(std::io::stdin(), "standard input")?, print).await;
     }
     let external = |error| DataFusionError::External(Box::new(error));
     let mut editor = Editor::new().map_err(external)?;
@@ -98,6 +96,27 @@ pub async fn run(engine: &Engine, print: &mut PrintOptions) -> Result<ExitCode> 
     Ok(ExitCode::SUCCESS)
 }
 
+/// A line that starts with a backslash is a command, unless it is inside a statement.
+async fn piped(engine: &Engine, text: &str, print: &mut PrintOptions) -> Result<ExitCode> {
+    let mut pending = String::new();
+    for line in text.split_inclusive('\n') {
+        if !line.starts_with('\\') || !is_complete(&pending, engine.dialect()?.as_ref()) {
+            pending.push_str(line);
+            continue;
+        }
+        enter(engine, &std::mem::take(&mut pending), print).await?;
+        if !enter(engine, line.trim_end(), print).await? {
+            break;
+        }
+    }
+    enter(engine, &pending, print).await.map(|_| ExitCode::SUCCESS)
+}
+
+pub async fn include(engine: &Engine, file: PathBuf, print: &PrintOptions) -> Result<()> {
+    let input = crate::args::Input { commands: Vec::new(), file: vec![file] };
+    crate::print::all(engine, script::statements(&input, engine)?, print).await
+}
+
 /// Returns whether to go on.
 async fn enter(engine: &Engine, line: &str, print: &mut PrintOptions) -> Result<bool> {
     let statements = match line.strip_prefix('\\') {
@@ -110,10 +129,7 @@ async fn enter(engine: &Engine, line: &str, print: &mut PrintOptions) -> Result<
                 Command::OutputFormat(Some(format)) => {
                     format.parse::<OutputFormat>().map_err(unknown)?.execute(print)?
                 }
-                Command::Include(Some(file)) => {
-                    let input = crate::args::Input { commands: Vec::new(), file: vec![file.into()] };
-                    crate::print::all(engine, script::statements(&input, engine)?, print).await?;
-                }
+                Command::Include(Some(file)) => include(engine, file.into(), print).await?,
                 other => other.execute(&engine.ctx, print).await?,
             }
             Vec::new()

@@ -12,9 +12,13 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Toke
 use crate::args::Input;
 use crate::engine::Engine;
 
+const QUERY_STARTS: [Keyword; 4] = [Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM];
+
 /// One statement, without its semicolon.
 pub struct Statement {
     pub sql: String,
+    /// The query that it is, or whose rows it writes: that of an `INSERT`, a `COPY` or a `CREATE TABLE AS`.
+    pub query: Option<String>,
     /// Its first few tokens, as keywords.
     keywords: Vec<Keyword>,
     file: Option<String>,
@@ -29,7 +33,7 @@ impl Statement {
     }
 
     pub fn is_query(&self) -> bool {
-        self.starts_with(&[Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM])
+        self.starts_with(&QUERY_STARTS)
     }
 
     pub fn creates_external_table(&self) -> bool {
@@ -51,6 +55,9 @@ impl Statement {
 
 /// All statements of the input. Every file is read before any statement runs.
 pub fn statements(input: &Input, engine: &Engine) -> Result<Vec<Statement>> {
+    if input.reads_stdin() {
+        engine.reserve_stdin();
+    }
     let dialect = engine.dialect()?;
     let mut all = Vec::new();
     for path in &input.file {
@@ -69,8 +76,8 @@ pub fn statements(input: &Input, engine: &Engine) -> Result<Vec<Statement>> {
 }
 
 fn named(mut statements: Vec<Statement>, name: &str) -> Vec<Statement> {
-    let several = statements.iter().filter(|statement| statement.is_query()).count() > 1;
-    for (query, number) in statements.iter_mut().filter(|statement| statement.is_query()).zip(1..) {
+    let several = statements.iter().filter(|statement| statement.query.is_some()).count() > 1;
+    for (query, number) in statements.iter_mut().filter(|statement| statement.query.is_some()).zip(1..) {
         query.name = if several { format!("{name}#{number}") } else { name.to_owned() };
     }
     statements
@@ -127,14 +134,14 @@ pub fn split(text: &str, dialect: &dyn Dialect) -> Result<Vec<Statement>> {
     let tokens = tokenize(text, dialect)?;
     let statements = tokens.split(|token| token.token == Token::SemiColon).filter_map(|tokens| {
         let (start, end) = (tokens.first()?.span.start, tokens.last()?.span.end);
-        let keywords = tokens.iter().filter(|token| token.token != Token::LParen).take(5).map(|token| {
-            match &token.token {
-                Token::Word(word) => word.keyword,
-                _ => Keyword::NoKeyword,
-            }
+        let keywords = tokens.iter().filter(|token| token.token != Token::LParen).take(5).map(keyword);
+        let (start_at, query) = (offset(start), query_in(tokens));
+        let query = query.and_then(|query| {
+            Some(text[offset(query.first()?.span.start)..offset(query.last()?.span.end)].to_owned())
         });
         Some(Statement {
-            sql: text[offset(start)..offset(end)].to_owned(),
+            sql: text[start_at..offset(end)].to_owned(),
+            query,
             keywords: keywords.collect(),
             file: None,
             line: start.line,
@@ -142,4 +149,40 @@ pub fn split(text: &str, dialect: &dyn Dialect) -> Result<Vec<Statement>> {
         })
     });
     Ok(statements.collect())
+}
+
+fn keyword(token: &TokenWithSpan) -> Keyword {
+    match &token.token {
+        Token::Word(word) => word.keyword,
+        _ => Keyword::NoKeyword,
+    }
+}
+
+/// See [`Statement::query`]. Rows that a statement spells out are none.
+fn query_in(tokens: &[TokenWithSpan]) -> Option<&[TokenWithSpan]> {
+    let first_word =
+        |tokens: &[TokenWithSpan]| tokens.iter().find(|token| token.token != Token::LParen).map(keyword);
+    let after = |wanted: Keyword| {
+        tokens.iter().position(|token| keyword(token) == wanted).map(|at| &tokens[at + 1..])
+    };
+    let query = match first_word(tokens)? {
+        word if QUERY_STARTS.contains(&word) => return Some(tokens),
+        Keyword::COPY => {
+            let mut depth = 0;
+            let end = tokens[1..].iter().position(|token| {
+                depth += i32::from(token.token == Token::LParen) - i32::from(token.token == Token::RParen);
+                depth == 0
+            });
+            &tokens[1..end? + 2]
+        }
+        Keyword::INSERT => {
+            let mut rests = (1..tokens.len()).map(|at| &tokens[at..]);
+            rests.find(|rest| first_word(rest).is_some_and(|word| QUERY_STARTS.contains(&word)))?
+        }
+        Keyword::CREATE if tokens.iter().take(5).any(|token| keyword(token) == Keyword::TABLE) => {
+            after(Keyword::AS)?
+        }
+        _ => return None,
+    };
+    first_word(query).filter(|word| QUERY_STARTS.contains(word) && *word != Keyword::VALUES).map(|_| query)
 }

@@ -47,8 +47,7 @@ impl JoinGraphExec {
             let mut report = join.report();
             report.operator = self.name().to_owned();
             for (side, part) in Side::BOTH.into_iter().zip(own.parts.iter().flat_map(|parts| parts.iter())) {
-                report.inputs[side].tables =
-                    part.inputs.iter().flat_map(|input| table_names(&graph.inputs[input])).collect();
+                part.inputs.iter().for_each(|input| report.inputs[side].add_tables(&graph.inputs[input]));
             }
             report.order = Some(OrderReport {
                 step: number + 1,

@@ -1,63 +1,69 @@
-//! `skewjoin explain`: the report of each join, for people.
+//! The report of one join, for people.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
+use std::time::Duration;
 
-use datafusion::common::{Result, exec_err, human_readable_size};
-use datafusion_skewjoin::{InputReport, JoinReport, Side, SkewJoinContext, diagnose};
+use datafusion::common::human_readable_size;
+use datafusion_skewjoin::{InputReport, JoinReport, Side};
 
-use crate::args::{Explain, Format, Session};
 use crate::charts::{bar, clip, percent};
-use crate::engine::{Engine, Flavor};
-use crate::script;
 
 /// With more partitions, only the fullest are drawn.
 const MAX_BARS: usize = 32;
 
-pub async fn run(session: &Session, mut args: Explain) -> Result<ExitCode> {
-    let engine = Engine::open(session, Flavor::SkewJoin).await?;
-    args.input.commands.extend(args.sql);
-    let statements = script::statements(&args.input, &engine)?;
-    if !statements.iter().any(script::Statement::is_query) {
-        return exec_err!("there is no query to explain: give one with -c or -f");
-    }
-    for statement in statements {
-        if !statement.is_query() {
-            engine.set_up(&statement).await.map_err(|error| statement.locate(error))?;
-            continue;
-        }
-        let joins = async { diagnose(engine.ctx.sql_with_hints(&statement.sql).await?).await };
-        let joins = joins.await.map_err(|error| statement.locate(error))?;
-        let mut out = io::stdout().lock();
-        if args.format == Format::Json {
-            writeln!(out, "{}", serde_json::json!({ "query": statement.name, "joins": joins }))?;
-            continue;
-        }
-        if joins.is_empty() {
-            writeln!(out, "{} has no joins.", statement.name)?;
-        }
-        for (join, number) in joins.iter().zip(1..) {
-            write!(out, "{}, join {number} of {}: ", statement.name, joins.len())?;
-            describe(join, &mut out)?;
-        }
-    }
-    Ok(ExitCode::SUCCESS)
+/// The tables of both sides, in the order in which `sql` first names them.
+fn tables(join: &JoinReport, sql: &str) -> String {
+    let sql = sql.to_lowercase();
+    let words: Vec<&str> =
+        sql.split(|c: char| !c.is_alphanumeric() && c != '_').skip_while(|word| *word != "from").collect();
+    let place =
+        |table: &String| words.iter().position(|word| *word == table.to_lowercase()).unwrap_or(usize::MAX);
+    let mut sides = Side::BOTH.map(|side| join.inputs[side].tables.clone());
+    sides.iter_mut().for_each(|tables| tables.sort_by_key(place));
+    sides.sort_by_key(|tables| tables.first().map_or(usize::MAX, place));
+    let [first, second] =
+        sides.map(|tables| if tables.is_empty() { "rows in memory".to_owned() } else { tables.join(" + ") });
+    format!("{first} with {second}")
 }
 
-fn describe(join: &JoinReport, out: &mut impl Write) -> io::Result<()> {
+/// `work` is the processor time of the whole query.
+pub fn join(join: &JoinReport, sql: &str, work: Duration, out: &mut impl Write) -> io::Result<()> {
     let built = |side: Option<Side>| side.map_or(String::new(), |side| format!(", building the {side} side"));
-    let on = if join.on.is_empty() { String::new() } else { format!(" on {}", join.on.join(" AND ")) };
-    writeln!(out, "{}{on}", join.join_type)?;
+    let terms: Vec<&str> = join.on.iter().chain(&join.filter).map(String::as_str).collect();
+    let on = if terms.is_empty() { String::new() } else { format!(" on {}", terms.join(" AND ")) };
+    writeln!(out, "{}, {}{on}", tables(join, sql), join.join_type)?;
+    if let Some(order) = &join.order {
+        let written = if order.is_as_written { "as written" } else { "reordered" };
+        writeln!(
+            out,
+            "  order     step {} of {}, {written}: {}\n            {}",
+            order.step, order.steps, order.order, order.reason
+        )?;
+    }
     writeln!(out, "  planned   {}{}", join.planned, built(join.planned_build))?;
     let Some(strategy) = join.strategy else {
-        return writeln!(out, "  ran       never: its rows weren't needed\n");
+        return writeln!(out, "  ran       never: its rows weren't asked for\n");
     };
+    let share = join.compute_ms / (work.as_secs_f64() * 1000.0).max(join.compute_ms).max(f64::MIN_POSITIVE);
+    writeln!(out, "  time      {:.1} ms, {} of the query's work", join.compute_ms, percent(share))?;
     writeln!(out, "  ran       {strategy}{}: {}", built(join.build), join.reason)?;
     for side in Side::BOTH {
         describe_input(side, &join.inputs[side], out)?;
     }
     let fan_out = join.fan_out().map_or(String::new(), |fan_out| format!(", fan-out {fan_out:.2}"));
     writeln!(out, "  output    {} rows{fan_out}", join.output_rows.unwrap_or(0))?;
+    if join.filter.is_some() {
+        writeln!(
+            out,
+            "  tested    {} pairs{}",
+            join.pairs_tested,
+            if join.searched { ", after a search" } else { "" }
+        )?;
+    }
+    join.folded
+        .iter()
+        .try_for_each(|rows| writeln!(out, "  folded    {} rows to {}", rows.rows_before, rows.rows_after))?;
+    join.unfolded.iter().try_for_each(|why| writeln!(out, "  folded    nothing: {why}"))?;
     writeln!(out, "  spilled   {}", human_readable_size(join.spilled_bytes))?;
     if let Some(salting) = &join.salting {
         let nulls = if salting.spreads_nulls { ", NULL keys spread" } else { "" };
@@ -89,7 +95,16 @@ fn describe_input(side: Side, input: &InputReport, out: &mut impl Write) -> io::
     ];
     facts.extend(input.null_share.map(|share| format!("{} NULL keys", percent(share))));
     facts.extend(input.unmatched_share.map(|share| format!("{} unmatched", percent(share))));
-    writeln!(out, "  {side:9} {}", facts.join(", "))?;
+    let tables =
+        if input.tables.is_empty() { String::new() } else { format!("{}: ", input.tables.join(" + ")) };
+    writeln!(out, "  {side:9} {tables}{}", facts.join(", "))?;
+    if let Some(pruned) = input.pruned {
+        writeln!(
+            out,
+            "            pruned: {} of {} files, {} of {} row groups in the rest",
+            pruned.files, pruned.all_files, pruned.row_groups, pruned.all_row_groups
+        )?;
+    }
     // In a table of unique keys, none is hot.
     let rows = input.size.map_or(0, |size| size.rows) as f64;
     let hot = input
