@@ -38,7 +38,7 @@ fn queries(criterion: &mut Criterion) {
     let seed = std::env::var("SKEWJOIN_SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut workloads = workloads::all();
     let framed = workloads.iter().filter(|workload| {
-        ["keys/sparse", "skew/hot_key", "keys/long_string", "size/ten_by_ten"]
+        ["keys/sparse", "skew/hot_key", "keys/long_string", "size/ten_by_ten", "folded/100"]
             .contains(&workload.name.as_str())
     });
     let framed = framed.map(|workload| data::Workload {

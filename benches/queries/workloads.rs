@@ -108,6 +108,26 @@ pub fn all() -> Vec<Workload> {
         }
     }
 
+    for (name, build_rows, duplicates, probe_rows, on) in [
+        ("range_in_key", 500_000, 500, 100_000, "p.k = b.k AND p.id BETWEEN b.id AND b.id + 1000"),
+        ("range_alone", 2000, 1, 20_000, "p.id BETWEEN b.id * 10 AND b.id * 10 + 5"),
+        ("either_key", 2000, 1, 20_000, "p.k = b.k OR p.id = b.id"),
+    ] {
+        add(&format!("searched/{name}"), &|w| {
+            (w.build_rows, w.duplicates, w.probe_rows) = (build_rows, duplicates, probe_rows);
+            (w.payload, w.sql) = (numbered, format!("{TOTALS} FROM probe p JOIN build b ON {on}"));
+        });
+    }
+    for (name, probe_rows, joins) in [
+        ("coarse_key_first", 20_000, "JOIN build b ON p.v = b.v JOIN build c ON c.id = p.id AND c.k = b.k"),
+        ("filter_last", 4_000_000, "JOIN build b ON p.k = b.k JOIN build c ON c.id = b.id WHERE c.v = 7"),
+    ] {
+        add(&format!("ordered/{name}"), &|w| {
+            (w.probe_rows, w.payload) = (probe_rows, numbered);
+            w.sql = format!("SELECT sum(b.id ^ p.id) FROM probe p {joins}");
+        });
+    }
+
     // `build` is the smaller table, so each type is timed with either of its sides built.
     for (outer, inner) in [("probe", "build"), ("build", "probe")] {
         let test = |test: &str, residual: &str| {

@@ -20,6 +20,12 @@ SELECT count(*) AS flights
 FROM flights a
 WHERE a.month = 1 AND EXISTS (SELECT 1 FROM flights b WHERE b.dest = a.dest AND b.month = 7);
 
+-- Winter flights by two old planes to one place. The join written first explodes; the last two shrink.
+SELECT count(*) AS pairs, max(a.dep_delay - b.dep_delay) AS gap
+FROM flights a JOIN flights b ON a.dest = b.dest
+JOIN planes x ON a.tailnum = x.tailnum JOIN planes y ON b.tailnum = y.tailnum
+WHERE a.month = 1 AND b.month = 2 AND x.year < 1980 AND y.year < 1980;
+
 -- A star: every flight with its plane, if known, and the weather of its hour.
 SELECT p.manufacturer, count(*) AS flights, round(avg(w.temp), 2) AS temperature
 FROM flights f
