@@ -3,26 +3,22 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::compute::concat_batches;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::{Result, internal_datafusion_err};
-use datafusion::execution::{SendableRecordBatchStream, TaskContext, async_try_stream};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::PhysicalSortExpr;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coop::make_cooperative;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 
 use super::director::Director;
 use super::stats::costs;
 use crate::join::{Plan, column};
-use crate::spill::{Batches, size_alone, sort_context};
-
-/// The most that is sorted in one step, between which a query can be stopped.
-const RUN_BYTES: usize = 16 << 20;
+use crate::spill::{Batches, sort_context};
 
 /// The schema with one more column at its end.
 pub(super) fn with_field(schema: &Schema, name: &str, data_type: DataType) -> SchemaRef {
@@ -43,35 +39,14 @@ impl Director {
     /// Sorts rows by their last column with DataFusion's sort, which spills.
     pub(super) fn sort_by_last_column(&self, schema: &SchemaRef, rows: Batches) -> Result<Batches> {
         let order = [PhysicalSortExpr::new_default(column(schema, schema.fields().len() - 1))];
-        let rows = in_large_batches(rows, (self.budget.ceiling() / 32).min(RUN_BYTES));
+        let (context, rows) = sort_context(&self.context, &self.budget, schema, rows)?;
         let sort = SortExec::new(order.into(), replay(schema, vec![rows])?);
-        let sorted = sort.execute(0, sort_context(&self.context, &self.budget)?)?;
+        let sorted = sort.execute(0, context)?;
         costs(sort.metrics().unwrap_or_default())
             .into_iter()
             .for_each(|cost| self.stats.metrics.register(cost));
         Ok(sorted.boxed())
     }
-}
-
-/// DataFusion sorts each batch and then merges them all, which is slow for thousands of batches.
-fn in_large_batches(mut rows: Batches, bytes: usize) -> Batches {
-    let large = async_try_stream(move |mut emitter| async move {
-        let (mut batches, mut held) = (Vec::new(), 0);
-        loop {
-            let next = rows.try_next().await?;
-            let has_ended = next.is_none();
-            held += next.as_ref().map_or(0, |batch| size_alone(batch).bytes);
-            batches.extend(next);
-            if let Some(first) = batches.first().filter(|_| has_ended || held >= bytes) {
-                emitter.emit(concat_batches(first.schema_ref(), &batches)?).await;
-                (batches, held) = (Vec::new(), 0);
-            }
-            if has_ended {
-                return Ok(());
-            }
-        }
-    });
-    large.boxed()
 }
 
 /// A plan whose partitions are these streams. It can be executed once.

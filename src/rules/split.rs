@@ -10,8 +10,8 @@ use crate::operators::{Join, plan_shuffle};
 use crate::salt::{SaltLayout, Salting};
 
 /// Plans the salted shuffle at once, for a join that must shuffle and whose hot keys are known from
-/// a hint or a declaration. Its inputs then stream, where an [`AdaptiveJoinExec`](crate::AdaptiveJoinExec) would hold them
-/// back to look for hot keys.
+/// a hint or a declaration. Both inputs then stream, where an
+/// [`AdaptiveJoinExec`](crate::AdaptiveJoinExec) would first read the smaller and sample the larger.
 ///
 /// ```text
 /// AdaptiveJoinExec        ShuffleJoinExec: on=[key, salt]

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::common::config::ConfigNonZeroUsize;
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::prelude::SessionConfig;
+use futures::{StreamExt, TryStreamExt};
 
+use super::Batches;
 use super::budget::Budget;
 use super::ceiling::CeilingPool;
 use super::packed::Packer;
@@ -52,20 +55,35 @@ pub(crate) fn join_context(context: &TaskContext, memory: MachineMemory) -> Resu
     Ok(without_functions(context, config, runtime))
 }
 
-/// For a sort within a join, which lives on the join's budget.
-pub(crate) fn sort_context(context: &TaskContext, budget: &Arc<Budget>) -> Result<Arc<TaskContext>> {
+/// For a sort of `rows` within a join, which lives on the join's budget. The sort must read the rows that
+/// come back with the context.
+pub(crate) fn sort_context(
+    context: &TaskContext,
+    budget: &Arc<Budget>,
+    schema: &Schema,
+    mut rows: Batches,
+) -> Result<(Arc<TaskContext>, Batches)> {
     /// The sorted runs to merge at a time, each of which has a batch or two in memory.
     const FAN_IN: usize = 8;
+    /// The most that is sorted in one step, between which a query can be stopped.
+    const RUN_BYTES: usize = 32 << 20;
     let (mut config, mut runtime) =
         (context.session_config().clone(), RuntimeEnv::clone(&context.runtime_env()));
+    let options = &mut config.options_mut().execution;
+    // A few long runs merge faster than thousands of short ones. But a sorted run is cut into batches, and
+    // buffers that these share, as string views do, would be counted once for each.
+    let shares_buffers = schema.fields().iter().any(|field| !field.data_type().is_primitive());
+    let run_bytes = if shares_buffers { options.sort_in_place_threshold_bytes } else { RUN_BYTES };
+    options.sort_in_place_threshold_bytes = run_bytes.min(budget.ceiling() / 16);
     if budget.can_spill() {
-        let options = &mut config.options_mut().execution;
-        // The pool grants what merging needs. Sorting in place would look to it like more rows.
-        (options.sort_spill_reservation_bytes, options.sort_in_place_threshold_bytes) = (0, 0);
-        runtime.memory_pool = Arc::new(SortPool::new(budget));
+        // The pool grants what merging needs.
+        options.sort_spill_reservation_bytes = 0;
+        let pool = Arc::new(SortPool::new(budget));
+        runtime.memory_pool = Arc::clone(&pool) as _;
         runtime.disk_manager = Packer::in_front_of(runtime.disk_manager, FAN_IN)?;
+        rows = rows.inspect_ok(move |batch| pool.expect(batch)).boxed();
     }
-    Ok(without_functions(context, config, runtime))
+    Ok((without_functions(context, config, runtime), rows))
 }
 
 /// For a scan each of whose partitions must read its own files, and not the next of a shared queue.

@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use arrow::array::RecordBatch;
 use datafusion::common::{Result, resources_err};
 use datafusion::execution::memory_pool::{MemoryPool, MemoryReservation};
 use parking_lot::Mutex;
@@ -15,11 +17,18 @@ use super::budget::{Budget, Lease};
 pub(super) struct SortPool {
     budget: Arc<Budget>,
     lease: Mutex<Lease>,
+    /// Whether the next request is for a batch of the input.
+    expects_rows: AtomicBool,
 }
 
 impl SortPool {
     pub fn new(budget: &Arc<Budget>) -> Self {
-        Self { budget: Arc::clone(budget), lease: Mutex::new(budget.lease()) }
+        Self { budget: Arc::clone(budget), lease: Mutex::new(budget.lease()), expects_rows: false.into() }
+    }
+
+    /// Tells the pool that the sort is being handed this batch.
+    pub fn expect(&self, batch: &RecordBatch) {
+        self.expects_rows.store(batch.num_rows() > 0, Relaxed);
     }
 
     fn resize(&self, change: impl FnOnce(usize) -> usize) {
@@ -54,13 +63,11 @@ impl MemoryPool for SortPool {
         self.resize(|held| held - bytes);
     }
 
-    fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
+    fn try_grow(&self, _: &MemoryReservation, bytes: usize) -> Result<()> {
         let mut lease = self.lease.lock();
         let total = lease.bytes() + bytes;
-        // Only the reservation that collects the input is ever all that the sort holds.
-        let is_collecting =
-            reservation.consumer().can_spill() && (1..=reservation.size()).contains(&lease.bytes());
-        if !is_collecting {
+        // A sort that holds nothing has nothing to spill.
+        if !self.expects_rows.swap(false, Relaxed) || lease.bytes() == 0 {
             lease.settle(total);
         } else if total > self.budget.ceiling() / 3 || !lease.try_grow(bytes) {
             return resources_err!("a sort has used up {self}");

@@ -84,11 +84,15 @@ async fn dropping_a_query_stops_it_inside_a_huge_hot_key_that_emits_nothing() {
 }
 
 #[tokio::test]
-async fn a_broadcast_that_takes_too_long_fails_if_a_timeout_is_set() {
+async fn only_a_planned_broadcast_that_takes_too_long_fails_if_a_timeout_is_set() {
     let ctx = session("SET spark.sql.broadcastTimeout = 20ms").await;
     let mut stalled = Source::keyed(1000, 1, |i| i);
     stalled.fault = Some((3, Fault::Stall));
     stalled.register(&ctx, "l");
     Source::keyed(1000, 1, |i| i).register(&ctx, "r");
-    assert_contains(&error(&ctx, JOIN).await, "skewjoin.broadcast_timeout (20ms)");
+    let hinted = JOIN.replacen("SELECT", "SELECT /*+ BROADCAST(l) */", 1);
+    assert_contains(&error(&ctx, &hinted).await, "skewjoin.broadcast_timeout (20ms)");
+    stalled.batches_read.store(0, std::sync::atomic::Ordering::Relaxed);
+    let patience = std::time::Duration::from_millis(200);
+    assert!(tokio::time::timeout(patience, try_run(&ctx, JOIN)).await.is_err());
 }

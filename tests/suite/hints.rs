@@ -264,11 +264,10 @@ async fn unknown_and_inapplicable_hints_warn_and_malformed_ones_fail() {
     check_hints(
         "",
         ON,
-        &[(
-            "REPARTITION(3, k) MERGE(dims)",
-            "sort_merge",
-            "REPARTITION(3, k): ignored, there is no such hint",
-        )],
+        &[
+            ("SCATTER(3, k) MERGE(dims)", "sort_merge", "SCATTER(3, k): ignored, there is no such hint"),
+            ("REPARTITION(3, k) MERGE(dims)", "sort_merge", "REPARTITION(3, k): ignored, it is skipped"),
+        ],
     )
     .await;
     let outer = "FROM tiny LEFT JOIN dims ON tiny.k = dims.k";

@@ -77,10 +77,10 @@ async fn what_can_fail_is_evaluated_only_for_the_rows_that_reached_it() {
     let script = "
         CREATE TABLE a AS SELECT i AS k, i % 5 AS x, CASE WHEN i < 300 THEN CAST(i % 7 AS VARCHAR) ELSE 'none' END AS text FROM range(600) t(i);
         CREATE TABLE b AS SELECT i % 300 AS k, i % 3 AS x FROM range(3000) t(i);
-        CREATE TABLE c AS SELECT i AS k FROM range(3) t(i)";
+        CREATE TABLE c AS SELECT i AS k, 9 + i AS y FROM range(3) t(i)";
     let ctx = session(script).await;
     for sql in [
-        "SELECT a.k, b.x FROM a JOIN b ON a.k = b.k AND a.x <> b.x JOIN c ON c.k = a.k AND (c.k + 9) / (a.x - b.x) > 0",
+        "SELECT a.k, b.x FROM a JOIN b ON a.k = b.k AND a.x <> b.x JOIN c ON c.k = a.k AND c.y / (a.x - b.x) > 0",
         "SELECT a.k, b.x FROM a JOIN b ON a.k = b.k JOIN c ON c.k = CAST(a.text AS BIGINT)",
     ] {
         assert_contains(&run_checked(&ctx, sql).await.text(), "JoinGraphExec");
