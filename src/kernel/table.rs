@@ -103,7 +103,7 @@ impl Hits {
         }
     }
 
-    pub(super) fn into_rows(self) -> Vec<u32> {
+    pub fn into_rows(self) -> Vec<u32> {
         self.rows.unwrap_or_else(|| (0..self.starts.len() as u32).collect())
     }
 

@@ -23,6 +23,7 @@ use datafusion::physical_plan::{
 use foldhash::HashMap;
 use futures::TryStreamExt;
 
+use super::dealer::Dealer;
 use super::layout::{COLD, Grid, NULL_SALTS, SaltLayout};
 use crate::kernel::{Duplicates, KeyEncoder, Resources, Table, take_rows};
 use crate::side::{PerSide, Side};
@@ -195,7 +196,6 @@ impl Task {
         Ok(RecordBatch::try_new(Arc::clone(&self.schema), columns.collect())?.record_output(&self.metrics))
     }
 
-    /// Each key starts at its first line, so that line has rows whenever any line has.
     async fn spread(
         &self,
         mut input: SendableRecordBatchStream,
@@ -216,18 +216,25 @@ impl Task {
         let originals = |grid: &Grid| {
             (0..grid.lines[self.side]).filter_map(|line| grid.line(self.side, line).next()).collect()
         };
-        let mut turns: Vec<(Vec<u32>, usize)> =
-            layout.grids.iter().map(|grid| (originals(grid), 0)).collect();
+        let mut dealers: Vec<Dealer> = layout.grids.iter().map(originals).map(Dealer::new).collect();
         let mut null_turn = 0u32;
         while let Some(batch) = input.try_next().await? {
             let timer = self.metrics.elapsed_compute().timer();
             let keys = evaluate_expressions_to_arrays(keys, &batch)?;
             let mut salts = vec![COLD; batch.num_rows()];
             let hits = hot_keys.lookup(&keys)?;
-            for (hit, key) in hits.starts.iter().enumerate() {
-                let (originals, turn) = &mut turns[*key as usize];
-                salts[hits.row(hit) as usize] = originals[*turn];
-                *turn = if *turn + 1 == originals.len() { 0 } else { *turn + 1 };
+            if let [dealer] = &mut dealers[..] {
+                // With one key, a whole turn is dealt at once.
+                let mut rows = &hits.into_rows()[..];
+                while !rows.is_empty() {
+                    let (salt, count) = dealer.deal(rows.len());
+                    rows[..count].iter().for_each(|row| salts[*row as usize] = salt);
+                    rows = &rows[count..];
+                }
+            } else {
+                for (hit, key) in hits.starts.iter().enumerate() {
+                    salts[hits.row(hit) as usize] = dealers[*key as usize].deal(1).0;
+                }
             }
             if layout.salting.report.spreads_nulls {
                 let strict = keys.iter().zip(&layout.null_safe).filter(|(_, null_safe)| !**null_safe);

@@ -4,6 +4,7 @@
 //! both sides into a grid of cells for each hot key, and [`salted_join`] builds the plan that routes
 //! rows to those cells. Plan time, run time and the cluster all use these same three steps.
 
+mod dealer;
 mod exec;
 mod layout;
 mod place;
