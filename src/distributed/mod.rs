@@ -7,7 +7,8 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::execution::SessionStateBuilder;
-use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::{Distribution, ExecutionPlan, ExecutionPlanProperties};
 use datafusion_distributed::{
     BroadcastExec, DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedExt,
     DistributedMetricsFormat, SessionStateBuilderExt, WorkerResolver, rewrite_distributed_plan_with_metrics,
@@ -19,6 +20,7 @@ use crate::fold::{Measure, scale_function};
 use crate::join::{Plan, PlannedStrategy};
 use crate::operators::Join;
 use crate::session::SkewJoinExt;
+use crate::side::Side;
 use scout::Scout;
 
 /// Sets up the two ends of a datafusion-distributed cluster. Register any codecs of your own in the
@@ -47,7 +49,7 @@ impl SkewJoinClusterExt for SessionStateBuilder {
         builder
             .with_query_planner(Arc::new(scout))
             .with_distributed_user_codec(SkewJoinCodec)
-            .with_distributed_desired_task_count_handler(one_task_unless_shuffled)
+            .with_distributed_desired_task_count_handler(one_task_if_it_needs_all_rows)
             .with_distributed_planner()
     }
 
@@ -60,13 +62,33 @@ impl SkewJoinClusterExt for SessionStateBuilder {
     }
 }
 
-/// A task sees only its slice of each scan, so a join of ours whose inputs weren't shuffled or
-/// broadcast must be the only task of its stage.
-fn one_task_unless_shuffled(event: DesiredTaskCountEvent) -> Option<Result<DesiredTaskCountEventResponse>> {
-    let join = Join::of(event.plan.as_ref())?;
+/// A task sees only its slice of each scan, so a node that must see all rows must be in the only task of
+/// its stage.
+fn one_task_if_it_needs_all_rows(
+    event: DesiredTaskCountEvent,
+) -> Option<Result<DesiredTaskCountEventResponse>> {
+    let needs_all =
+        Join::of(event.plan.as_ref()).is_some_and(is_local) || relies_on_one_partition(event.plan);
+    needs_all.then(|| Ok(DesiredTaskCountEventResponse::maximum(1)))
+}
+
+/// Whether a join's inputs were neither shuffled nor broadcast.
+fn is_local(join: &Join) -> bool {
     let is_shuffled = matches!(join.strategy, PlannedStrategy::Copartitioned(_)) && join.partitions() > 1;
-    let is_broadcast = event.plan.children().iter().any(|input| input.is::<BroadcastExec>());
-    (!is_shuffled && !is_broadcast).then(|| Ok(DesiredTaskCountEventResponse::maximum(1)))
+    !is_shuffled && !Side::BOTH.iter().any(|side| join.definition.inputs[*side].is::<BroadcastExec>())
+}
+
+/// Whether a limit, a sort, an aggregate or the like was planned without gathering its rows, because
+/// they are in one partition. The engine would still deal that partition over several tasks.
+fn relies_on_one_partition(plan: &Plan) -> bool {
+    let is_ungathered = |plan: &Plan| {
+        plan.output_partitioning().partition_count() == 1 && !plan.is::<CoalescePartitionsExec>()
+    };
+    let mut inputs = plan.children().into_iter().zip(plan.input_distribution_requirements().into_per_child());
+    plan.fetch().is_some() && is_ungathered(plan)
+        || inputs.any(|(input, required)| {
+            is_ungathered(input) && !matches!(required, Distribution::UnspecifiedDistribution)
+        })
 }
 
 /// Has every task receive all of the side that a join in lanes builds. This comes after the optimizer,

@@ -96,10 +96,12 @@ impl KeyProfile {
         self.size.rows
     }
 
-    /// Whether most rows are known to share their key with many others.
+    /// Whether most rows are known to share their key with many others. A key that a sample saw just a few
+    /// times doesn't count: those may be all its rows, lying side by side.
     pub(crate) fn repeats(&self) -> bool {
         const MANY: f64 = 16.0;
-        let common = (0..self.counts.len()).take_while(|key| self.counts[*key] >= MANY.max(self.scale * 1.5));
+        let common =
+            (0..self.counts.len()).take_while(|key| self.counts[*key] >= MANY && self.is_reliable(*key));
         common.map(|key| self.counts[key]).sum::<f64>() > self.size.rows as f64 / 2.0
     }
 

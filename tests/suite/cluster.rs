@@ -116,6 +116,24 @@ fn every_join_type() -> Vec<String> {
 const JOIN: &str = "SELECT f.k, count(*), max(name) FROM facts f JOIN dims d ON f.k = d.k GROUP BY f.k";
 
 #[tokio::test(flavor = "multi_thread")]
+async fn what_is_planned_for_one_partition_sees_the_rows_of_all_tasks() {
+    let cluster = Cluster::start(&[]).await;
+    let ctx = cluster
+        .session(&format!("{NO_BROADCAST}; SET datafusion.optimizer.enable_round_robin_repartition = false"))
+        .await;
+    for input in [
+        "SELECT k FROM dims ORDER BY k DESC LIMIT 40 OFFSET 9",
+        "SELECT k FROM dims LIMIT 40",
+        "SELECT DISTINCT k % 7 AS k FROM dims",
+        "SELECT k FROM dims QUALIFY row_number() OVER (PARTITION BY k % 7 ORDER BY k) = 1",
+    ] {
+        let sql =
+            format!("SELECT count(*) FROM ({input}) a WHERE EXISTS (SELECT 1 FROM dims b WHERE b.k = a.k)");
+        assert_eq!(check(&ctx, &sql).await.strategy, Some(Strategy::ShuffledHash), "{sql}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn every_join_type_gives_one_machines_rows_on_several_tasks() {
     let cluster = Cluster::start(&[]).await;
     for (order, script) in [
