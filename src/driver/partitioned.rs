@@ -1,4 +1,4 @@
-//! The hybrid hash join: keep what fits, spill the rest, and join the spilled pairs one by one.
+//! The hybrid hash join: keep what fits, spill the rest, and join the spilled pairs in turn.
 
 use std::sync::Arc;
 
@@ -7,14 +7,14 @@ use datafusion::common::{Result, resources_err};
 use futures::future::try_join_all;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 
-use super::director::Director;
+use super::director::{Director, Stage};
 use super::input::{Input, drain};
 use super::run::Rounds;
 use crate::join::Emit;
 use crate::kernel::joined;
 use crate::side::{PerSide, Side};
 use crate::size::{Size, human_bytes};
-use crate::spill::{Batches, Router, Routes, Spilled, Staging, Store, size_alone};
+use crate::spill::{Batches, Lease, Router, Routes, Spilled, Staging, Store, size_alone};
 
 /// Batches of the probe side to look at for hot keys.
 const SAMPLE_BATCHES: usize = 8;
@@ -27,6 +27,12 @@ struct Pair {
     depth: u64,
     /// The weight of the build side that this pair was split from.
     parent_weight: usize,
+}
+
+/// A pair whose table is built.
+struct BuiltPair {
+    stage: Arc<Stage>,
+    probe: Spilled,
 }
 
 impl Director {
@@ -75,21 +81,20 @@ impl Director {
         (!is_void).then(|| if sizes.right.weight() < sizes.left.weight() { Side::Right } else { Side::Left })
     }
 
+    /// While one pair is probed, the next is read and built, if memory allows both.
     async fn join_pairs(&self, mut pairs: Vec<Pair>, rounds: &mut Rounds) -> Result<()> {
+        let mut ready = None;
         // Depth first, which keeps the least on disk.
         while let Some(pair) = pairs.pop() {
             let sizes = PerSide::from_fn(|side| pair.sides[side].size);
             let Some(build) = self.side_to_build(sizes) else { continue };
             if let Some(memory) = self.reserve_build(sizes[build], 0) {
-                let read = |rows: Batches| {
-                    joined(SpawnedTask::spawn(rows.try_collect::<Vec<_>>())).map(Result::flatten)
-                };
-                let batches =
-                    try_join_all(pair.sides[build].read(self.workers()).into_iter().map(read)).await?;
-                let stage = self
-                    .build(self.emit(), (build, batches.into_iter().flatten().collect()), memory, None)
-                    .await?;
-                self.probe(stage, pair.sides[build.other()].read(self.workers()), rounds).await;
+                let building = SpawnedTask::spawn(self.clone().build_pair(build, pair, memory));
+                self.probe_pair(ready.take(), rounds).await;
+                ready = Some(joined(building).await??);
+            } else if ready.is_some() {
+                self.probe_pair(ready.take(), rounds).await;
+                pairs.push(pair);
             } else if sizes[build].weight() < pair.parent_weight / 4 * 3
                 && sizes[build].rows > self.batch_size()
             {
@@ -100,7 +105,24 @@ impl Director {
                 self.join_in_blocks(build, &pair.sides, rounds).await?;
             }
         }
+        self.probe_pair(ready, rounds).await;
         Ok(())
+    }
+
+    async fn build_pair(self, build: Side, pair: Pair, memory: Lease) -> Result<BuiltPair> {
+        let (built, probe) = pair.sides.split(build);
+        let read =
+            |rows: Batches| joined(SpawnedTask::spawn(rows.try_collect::<Vec<_>>())).map(Result::flatten);
+        let batches = try_join_all(built.read(self.workers()).into_iter().map(read)).await?;
+        let stage =
+            self.build(self.emit(), (build, batches.into_iter().flatten().collect()), memory, None).await?;
+        Ok(BuiltPair { stage, probe })
+    }
+
+    async fn probe_pair(&self, pair: Option<BuiltPair>, rounds: &mut Rounds) {
+        if let Some(BuiltPair { stage, probe }) = pair {
+            self.probe(stage, probe.read(self.workers()), rounds).await;
+        }
     }
 
     fn check_limit(&self, build: &Input) -> Result<()> {
