@@ -44,7 +44,7 @@ def measure(args: argparse.Namespace, engine: str, query: Query, data: Path) -> 
     except subprocess.TimeoutExpired:
         return f"over {args.timeout * 1000:.0f}"
     except subprocess.CalledProcessError as error:
-        print(f"{engine}: {error.stderr.strip()[:200]}", file=sys.stderr)
+        print(f"{engine}: {error.stderr.strip()[-200:]}", file=sys.stderr)
         return "fails"
 
 

@@ -252,7 +252,11 @@ fn skew_suggests_a_hint_that_works() {
         assert_contains(&out, part);
     }
     let hint = out.split_once("Hint: ").unwrap().1.trim();
-    assert_eq!(hint, "/*+ SKEW('flights', 'carrier', ('UA', 'B6', 'EV', 'DL')) */");
+    // B6 and EV have nearly the same share, so a sample may put either first.
+    assert_eq!(
+        hint.replace("'EV', 'B6'", "'B6', 'EV'"),
+        "/*+ SKEW('flights', 'carrier', ('UA', 'B6', 'EV', 'DL')) */"
+    );
     let sql = format!(
         "SET datafusion.execution.target_partitions = 4; SELECT {hint} count(*) FROM flights JOIN airlines USING (carrier)"
     );

@@ -49,6 +49,8 @@ fn text_files_as_people_save_them_are_tables() {
         ("t.tsv", "k\tv\n1\ta\n2\tb"),
         ("t/part-0.csv", "k,v\n1,a\n\n2,b\n"),
         ("t.json", "[{\"k\": 1}, {\"k\": 2}]"),
+        ("t.json", "[\n  {\n    \"k\": 1\n  },\n  {\n    \"k\": 2\n  }\n]\n"),
+        ("T.CSV", "v, k \na,1\nb,2\n"),
         ("t.jsonl", "{\"k\": 1}\n{\"k\": 2}\n"),
     ] {
         let folder = tempfile::tempdir().unwrap();
@@ -85,4 +87,16 @@ fn a_file_that_is_all_footer_is_named() {
         put(folder.path(), "x.parquet", Some(bytes));
         assert_contains(&csv(folder.path(), &["--data", ".", "-c", "SELECT 1"]).failure(), "x.parquet");
     }
+}
+
+#[test]
+fn text_that_would_be_misread_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in [("titled.csv", "Report,,\na,b,c\n"), ("t/a.csv", "k\n1\n"), ("t/b.CSV", "k\n2\n")] {
+        put(folder.path(), name, Some(text));
+    }
+    let failure = |data: &str| csv(folder.path(), &["--data", data, "-c", "SELECT 1"]).failure();
+    assert_contains(&failure("titled.csv"), "titled.csv must give each column a name of its own");
+    put(folder.path(), "t/_SUCCESS", Some(""));
+    assert_contains(&failure("t"), "as the other files of its table do");
 }

@@ -1,15 +1,19 @@
 //! The kinds of file that can be tables, and reading the schema of each.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::{Result, exec_err};
+use arrow::error::ArrowError;
+use arrow::json::reader::infer_json_schema_from_iterator;
+use datafusion::common::{DataFusionError, Result, exec_err};
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::file_format::csv::CsvFormat;
 use datafusion::datasource::file_format::json::JsonFormat;
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::execution::SessionState;
 use datafusion::parquet::file::metadata::FooterTail;
+use datafusion_datasource_json::utils::JsonArrayToNdjsonReader;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
 /// A table is made of the files with the first of these that it has.
@@ -42,6 +46,20 @@ pub async fn of(
     let header = start.split(|byte| b"\r\n".contains(byte)).find(|line| !line.is_empty()).unwrap_or_default();
     let count = |delimiter: &u8| header.iter().filter(|byte| *byte == delimiter).count();
     let delimiter = b"|\t;,".iter().copied().max_by_key(count).unwrap_or(b',');
+    let (names, _) = arrow::csv::reader::Format::default()
+        .with_header(true)
+        .with_delimiter(delimiter)
+        .infer_schema(header, Some(0))
+        .map_err(|error| error_in(first, "CSV", error.into()))?;
+    let mut seen = HashSet::new();
+    if let Some(name) =
+        names.fields().iter().map(|field| field.name().trim()).find(|name| !seen.insert(*name))
+    {
+        return exec_err!(
+            "the first line of {} must give each column a name of its own, but has {name:?} twice",
+            first.location
+        );
+    }
     let csv =
         CsvFormat::default().with_has_header(true).with_delimiter(delimiter).with_newlines_in_values(true);
     Ok(Arc::new(csv.with_schema_infer_max_rec(TYPED_BY_ROWS)))
@@ -58,11 +76,33 @@ pub async fn schema(
         if format.is::<ParquetFormat>() {
             check_footer(file, store.as_ref()).await?;
         }
-        format.infer_schema(state, store, std::slice::from_ref(file)).await.map(SchemaRef::unwrap_or_clone)
+        if format.downcast_ref::<JsonFormat>().is_some_and(|json| !json.is_newline_delimited()) {
+            return schema_of_array(&store.get(&file.location).await?.bytes().await?);
+        }
+        let schema = format.infer_schema(state, store, std::slice::from_ref(file)).await?;
+        Ok(if format.is::<CsvFormat>() { trimmed(&schema) } else { SchemaRef::unwrap_or_clone(schema) })
     };
     let kind =
         if format.is::<ParquetFormat>() { "Parquet".to_owned() } else { format.get_ext().to_uppercase() };
-    read.await.map_err(|error| error.context(format!("{} isn't a readable {kind} file", file.location)))
+    read.await.map_err(|error| error_in(file, &kind, error))
+}
+
+fn error_in(file: &ObjectMeta, kind: &str, error: DataFusionError) -> DataFusionError {
+    error.context(format!("{} isn't a readable {kind} file", file.location))
+}
+
+/// Without the spaces around the names.
+fn trimmed(schema: &Schema) -> Schema {
+    let fields = schema.fields().iter().map(|field| field.as_ref().clone().with_name(field.name().trim()));
+    Schema::new(fields.collect::<Vec<_>>())
+}
+
+/// DataFusion reads an array of objects that span several lines, but can't infer its schema.
+fn schema_of_array(text: &[u8]) -> Result<Schema> {
+    let objects = serde_json::Deserializer::from_reader(JsonArrayToNdjsonReader::new(text));
+    let objects = objects.into_iter::<serde_json::Value>().take(TYPED_BY_ROWS);
+    let objects = objects.map(|object| object.map_err(|error| ArrowError::JsonError(error.to_string())));
+    Ok(infer_json_schema_from_iterator(objects)?)
 }
 
 fn require_bytes(file: &ObjectMeta) -> Result<()> {

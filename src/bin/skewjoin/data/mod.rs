@@ -31,8 +31,13 @@ struct Table {
     files: Vec<File>,
 }
 
+/// In lower case, however the name spells it.
 fn extension(name: &str) -> Option<&'static str> {
-    EXTENSIONS.into_iter().find(|extension| name.ends_with(extension))
+    EXTENSIONS.into_iter().find(|extension| spelled_extension(name).eq_ignore_ascii_case(extension))
+}
+
+fn spelled_extension(name: &str) -> &str {
+    name.rfind('.').map_or("", |dot| &name[dot..])
 }
 
 pub async fn register(engine: &Engine, location: &str) -> Result<()> {
@@ -70,7 +75,7 @@ pub async fn register(engine: &Engine, location: &str) -> Result<()> {
 }
 
 fn table_name(entry: &str) -> String {
-    extension(entry).and_then(|extension| entry.strip_suffix(extension)).unwrap_or(entry).to_lowercase()
+    entry[..entry.len() - extension(entry).map_or(0, str::len)].to_lowercase()
 }
 
 fn tables_in(url: &Url, root: &ListingTableUrl, listed: Vec<ObjectMeta>) -> Result<BTreeMap<String, Table>> {
@@ -139,6 +144,13 @@ async fn open(
     Table { url, extension, files }: &Table,
 ) -> Result<Arc<dyn TableProvider>> {
     let state = ctx.state();
+    let spelled = spelled_extension(files[0].meta.location.as_ref());
+    if let Some(other) = files.iter().find(|file| !file.meta.location.as_ref().ends_with(spelled)) {
+        return exec_err!(
+            "{} must end in {spelled}, as the other files of its table do",
+            other.meta.location
+        );
+    }
     let format = format::of(extension, &files[0].meta, store.as_ref(), &state).await?;
     let schemas: Vec<_> =
         files.iter().map(|file| format::schema(format.as_ref(), &file.meta, store, &state)).collect();
@@ -162,7 +174,7 @@ async fn open(
         files.iter().all(|file| file.meta.location.filename().is_some_and(|name| !name.contains('=')));
     let unhidden = glob::Pattern::new("[!_.]*").ok().filter(|_| has_plain_names && url.path().ends_with('/'));
     let options =
-        ListingOptions::new(format).with_file_extension(*extension).with_table_partition_cols(partitions);
+        ListingOptions::new(format).with_file_extension(spelled).with_table_partition_cols(partitions);
     let config = ListingTableConfig::new(ListingTableUrl::try_new(url.clone(), unhidden)?)
         .with_listing_options(options)
         .with_schema(Arc::new(schema));
