@@ -21,6 +21,7 @@ use crate::join::{Plan, PlannedStrategy};
 use crate::operators::Join;
 use crate::session::SkewJoinExt;
 use crate::side::Side;
+use crate::spill::packed;
 use scout::Scout;
 
 /// Sets up the two ends of a datafusion-distributed cluster. Register any codecs of your own in the
@@ -31,7 +32,8 @@ pub trait SkewJoinClusterExt {
     #[must_use]
     fn with_skew_join_coordinator(self, workers: impl WorkerResolver + 'static) -> Self;
 
-    /// For the builder that a worker's `WorkerSessionBuilder` is given: decodes our plan nodes.
+    /// For the builder that a worker's `WorkerSessionBuilder` is given: decodes our plan nodes, and has the
+    /// operators of a task share their spill files.
     #[must_use]
     fn with_skew_join_worker(self) -> Self;
 }
@@ -58,7 +60,12 @@ impl SkewJoinClusterExt for SessionStateBuilder {
         self.aggregate_functions()
             .get_or_insert_default()
             .extend(Measure::ALL.map(Measure::weighted_for_a_task));
-        self.with_distributed_user_codec(SkewJoinCodec)
+        let config = self.config().take().unwrap_or_default();
+        let runtime = self.runtime_env().take().unwrap_or_default();
+        let (config, runtime) = packed(&config, &runtime).expect("packing creates no file or directory");
+        self.with_config(config)
+            .with_runtime_env(Arc::new(runtime))
+            .with_distributed_user_codec(SkewJoinCodec)
     }
 }
 

@@ -26,14 +26,14 @@ use crate::operators::{Graph, Join, SpillScopeExec, is_our_join};
 /// It also has a join beneath a sort give batches that don't keep its table's strings alive, since
 /// the sort would count those once for each batch.
 ///
-/// It declines on a cluster. It runs after every rule that moves nodes.
+/// It declines on a cluster whose workers can't decode our nodes. It runs after every rule that moves nodes.
 #[derive(Debug, Default)]
 pub struct PlaceSpillScope;
 
 physical_rule!(PlaceSpillScope, "place_spill_scope");
 
 fn rewrite(plan: Plan, session: &Session) -> Result<Plan> {
-    match session.plans_locally() && plan.exists(|node| Ok(is_our_join(node)))? {
+    match session.runs_our_nodes() && plan.exists(|node| Ok(is_our_join(node)))? {
         true => place(tell_of_sorts(plan, false)?),
         false => Ok(plan),
     }

@@ -12,5 +12,7 @@ mod store;
 pub(crate) use budget::{Budget, Lease};
 pub(crate) use measure::{Footprint, Meter, Strings, detached, own_buffers, size_alone};
 pub(crate) use router::{Router, Routes, Staging};
+#[cfg(feature = "distributed")]
+pub(crate) use scope::packed;
 pub(crate) use scope::{join_context, query_context, sort_context, with_own_partitions};
 pub(crate) use store::{Batches, Spilled, Store};

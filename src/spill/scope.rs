@@ -23,7 +23,7 @@ struct Packed;
 
 /// For all operators of a plan in which up to `sorts` sorts run at once.
 pub(crate) fn query_context(context: &TaskContext, sorts: usize) -> Result<Arc<TaskContext>> {
-    let (mut config, runtime) = packed(context)?;
+    let (mut config, runtime) = packed(context.session_config(), &context.runtime_env())?;
     // Each sort sets memory aside before it reads a row, 10 MB by default. Our joins feed all
     // partitions where stock's may feed one, so together the sorts get a quarter of the limit at most.
     if let MemoryLimit::Finite(limit) = runtime.memory_pool.memory_limit() {
@@ -44,7 +44,7 @@ pub(crate) fn query_context(context: &TaskContext, sorts: usize) -> Result<Arc<T
 
 /// For a join, and any shuffle that it starts.
 pub(crate) fn join_context(context: &TaskContext, memory: MachineMemory) -> Result<Arc<TaskContext>> {
-    let (config, mut runtime) = packed(context)?;
+    let (config, mut runtime) = packed(context.session_config(), &context.runtime_env())?;
     // Without a disk a ceiling could only fail a query that might have fitted.
     if matches!(runtime.memory_pool.memory_limit(), MemoryLimit::Infinite)
         && runtime.disk_manager.tmp_files_enabled()
@@ -109,9 +109,9 @@ fn without_functions(context: &TaskContext, config: SessionConfig, runtime: Runt
     ))
 }
 
-fn packed(context: &TaskContext) -> Result<(SessionConfig, RuntimeEnv)> {
-    let (mut config, mut runtime) =
-        (context.session_config().clone(), RuntimeEnv::clone(&context.runtime_env()));
+/// The same, with spill files that are packed, and that a `RepartitionExec` can't deadlock on.
+pub(crate) fn packed(config: &SessionConfig, runtime: &RuntimeEnv) -> Result<(SessionConfig, RuntimeEnv)> {
+    let (mut config, mut runtime) = (config.clone(), runtime.clone());
     if config.get_extension::<Packed>().is_none() && runtime.disk_manager.tmp_files_enabled() {
         let fan_in = runtime.disk_manager.max_spill_merge_fan_in();
         runtime.disk_manager = Packer::in_front_of(runtime.disk_manager, fan_in)?;

@@ -213,6 +213,14 @@ async fn tasks_join_on_our_kernel_and_spill() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn no_repartition_on_either_end_keeps_a_spill_file_open() {
+    let worker = SessionStateBuilder::new().with_skew_join_worker().build();
+    assert_eq!(worker.config_options().execution.max_spill_file_size_bytes.get(), 1);
+    let cluster = Cluster::start(&[]).await;
+    assert_contains(&run_checked(&cluster.session(NO_BROADCAST).await, JOIN).await.text(), "SpillScopeExec");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn the_engines_own_set_up_gives_right_rows_or_names_our_call() {
     let cluster = Cluster::start(&[]).await;
     let theirs = |builder: SessionStateBuilder, urls: Urls| {
