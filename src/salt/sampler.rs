@@ -47,6 +47,7 @@ pub(crate) struct KeySampler {
 pub(crate) struct Sampled {
     pub profile: KeyProfile,
     /// The rows that pass the filters, if that can be told.
+    #[cfg_attr(not(feature = "distributed"), expect(dead_code, reason = "only a coordinator asks"))]
     pub rows: Option<usize>,
     /// Whether it is fine enough to balance by. A stretch starts at a row group, and there may be few.
     pub is_fine: bool,
